@@ -1,0 +1,3 @@
+from relutail.cli import main
+
+main()

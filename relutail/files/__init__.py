@@ -1,0 +1,1 @@
+"""Saved results, and the user's data files."""
