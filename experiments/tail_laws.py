@@ -1,0 +1,148 @@
+"""The seeded samples of the tail benchmarks. `alpha` is None where there is no power tail."""
+
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+Draw = Callable[[np.random.Generator, int], np.ndarray]
+
+
+@dataclass(frozen=True)
+class Case:
+    family: str
+    label: str
+    alpha: float | None
+    draw: Draw
+
+    def sample(self, n: int, index: int) -> np.ndarray:
+        name = zlib.crc32(f"{self.family} {self.label}".encode())
+        return self.draw(np.random.default_rng([name, n, index]), n)
+
+
+def pareto(alpha: float) -> Draw:
+    return lambda rng, n: np.exp(rng.exponential(size=n) / alpha)
+
+
+def frechet(alpha: float) -> Draw:
+    return lambda rng, n: rng.exponential(size=n) ** (-1 / alpha)
+
+
+def student(alpha: float) -> Draw:
+    return lambda rng, n: rng.standard_t(alpha, n)
+
+
+def burr(alpha: float, rho: float) -> Draw:
+    return lambda rng, n: np.expm1(-rho * rng.exponential(size=n)) ** (-1 / (rho * alpha))
+
+
+def log_gamma(alpha: float, shape: float) -> Draw:
+    return lambda rng, n: np.exp(rng.gamma(shape, size=n) / alpha)
+
+
+def stable(alpha: float, skew: float = 0.0) -> Draw:
+    """Chambers, Mallows and Stuck's construction of a strictly stable law."""
+
+    def draw(rng: np.random.Generator, n: int) -> np.ndarray:
+        angle = rng.uniform(-np.pi / 2, np.pi / 2, n)
+        turned = alpha * angle + np.arctan(skew * np.tan(np.pi * alpha / 2))
+        radial = (np.cos(angle - turned) / rng.exponential(size=n)) ** (1 / alpha - 1)
+        return np.sin(turned) / np.cos(angle) ** (1 / alpha) * radial
+
+    return draw
+
+
+def family(name: str, law: Callable[..., Draw], *settings: float | tuple[float, ...]) -> list[Case]:
+    """One case for each setting: α, or a tuple that starts with α."""
+    tuples = [each if isinstance(each, tuple) else (each,) for each in settings]
+    return [Case(name, ", ".join(f"{v:g}" for v in each), each[0], law(*each)) for each in tuples]
+
+
+STANDARD = [
+    *family("Pareto", pareto, 0.5, 1.5, 5),
+    *family("Fréchet", frechet, 0.7, 1.5, 4),
+    *family("Student t", student, 1.5, 3, 5),
+    *family("Burr", burr, (1, -0.5), (2, -1), (4, -2)),
+    *family("stable", stable, 0.7, 1.5, 1.8),
+    *family("log-gamma", log_gamma, (0.8, 2), (2, 1.5), (3, 3)),
+]
+
+
+def dagum(alpha: float, shape: float) -> Draw:
+    return lambda rng, n: np.expm1(rng.exponential(size=n) / shape) ** (-1 / alpha)
+
+
+def fisher(alpha: float) -> Draw:
+    return lambda rng, n: rng.f(5, 2 * alpha, n)
+
+
+def pareto_lognormal(alpha: float) -> Draw:
+    return lambda rng, n: pareto(alpha)(rng, n) * rng.lognormal(0, 0.7, n)
+
+
+def two_paretos(alpha: float) -> Draw:
+    return lambda rng, n: pareto(alpha)(rng, n) ** rng.choice([1, 0.5], n)
+
+
+def spliced(alpha: float) -> Draw:
+    """A lognormal body whose top tenth is replaced by a Pareto tail."""
+
+    def draw(rng: np.random.Generator, n: int) -> np.ndarray:
+        body, joint = rng.lognormal(size=n), np.exp(1.2816)
+        return np.where(body > joint, joint * pareto(alpha)(rng, n), body)
+
+    return draw
+
+
+def noisy_pareto(alpha: float) -> Draw:
+    return lambda rng, n: pareto(alpha)(rng, n) * rng.choice([-1, 1], n) + rng.normal(size=n)
+
+
+def off_centre_student(alpha: float) -> Draw:
+    return lambda rng, n: rng.standard_t(alpha, n) + 2
+
+
+def kesten(alpha: float) -> Draw:
+    """The stationary law of x ← a x + b with lognormal a, the mechanism behind SGD's tails."""
+
+    def draw(rng: np.random.Generator, n: int) -> np.ndarray:
+        x = np.zeros(n)
+        for _ in range(80):
+            x = x * rng.lognormal(-alpha * 0.7**2 / 2, 0.7, n) + rng.normal(size=n)
+        return x
+
+    return draw
+
+
+def zipf(alpha: float) -> Draw:
+    return lambda rng, n: rng.zipf(alpha + 1, n).astype(float)
+
+
+# Power tails that are not among the laws which `auto` compares the sample with.
+OTHER = [
+    *family("Dagum", dagum, (1, 0.4), (2, 3), (3.5, 0.6)),
+    *family("Fisher F", fisher, 1, 2, 3),
+    *family("Pareto × lognormal", pareto_lognormal, 0.8, 1.5, 2.5),
+    *family("two Paretos", two_paretos, 0.6, 1.2, 2.5),
+    *family("spliced", spliced, 1, 2, 3),
+    *family("Pareto + noise", noisy_pareto, 1, 2, 3),
+    *family("Student t + 2", off_centre_student, 1, 2, 3),
+    *family("Kesten", kesten, 1, 2, 3),
+    *family("Zipf", zipf, 0.6, 1, 1.8),
+]
+
+LIGHT = [
+    Case("Gaussian", "", None, lambda rng, n: rng.normal(size=n)),
+    Case("exponential", "", None, lambda rng, n: rng.exponential(size=n)),
+    Case("uniform", "", None, lambda rng, n: rng.uniform(size=n)),
+    Case("lognormal, σ = 1", "", None, lambda rng, n: rng.lognormal(size=n)),
+    Case("Weibull, shape 0.5", "", None, lambda rng, n: rng.weibull(0.5, n)),
+    Case("Gaussian + 3", "", None, lambda rng, n: rng.normal(3, 1, n)),
+    Case("lognormal + 5", "", None, lambda rng, n: rng.lognormal(size=n) + 5),
+    Case("Gaussian × lognormal", "", None, lambda rng, n: rng.normal(0, rng.lognormal(size=n))),
+    Case("Gaussian × Gaussian", "", None, lambda rng, n: rng.normal(size=(2, n)).prod(axis=0)),
+    Case("two Gaussians", "", None, lambda rng, n: rng.normal(0, rng.choice([1, 1, 1, 4], n))),
+    Case("Gumbel", "", None, lambda rng, n: rng.gumbel(3, 1, n)),
+    Case("geometric", "", None, lambda rng, n: rng.geometric(0.1, n).astype(float)),
+]

@@ -1,0 +1,6 @@
+"""Tail-index estimators, their intervals and the verdict. Arrays in, estimates out; no JAX."""
+
+from relutail.tails.estimation import Estimate, estimate
+from relutail.tails.fit import Fit
+
+__all__ = ["Estimate", "Fit", "estimate"]

@@ -1,0 +1,99 @@
+"""The local index: the slope of the log-log survival curve between some forty ranks.
+
+By Rényi's representation the slopes are independent, with a known noise, whatever the law. They
+hold nearly all that the sample says about its tail, so nothing after this depends on its size.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import special
+
+from relutail.tails.sample import FEWEST_VALUES, Sample
+
+_SMALLEST_BIN = 3
+_FEWEST_BINS = 5
+_BIN_GROWTH = 0.33  # in the log-odds of the rank
+_DEEPEST = 0.95
+# No law fits to better than this, however large the sample.
+_NOISE_FLOOR = 0.003
+
+
+@dataclass(frozen=True)
+class Profile:
+    """Bins run from the largest values towards the body."""
+
+    size: int  # the number of magnitudes
+    ranks: np.ndarray  # (bins + 1,) the number of values above each edge
+    log_index: np.ndarray  # (bins,) unbiased for the log of the local index
+    variance: np.ndarray  # (bins,)
+
+    @property
+    def depth(self) -> np.ndarray:
+        """The expected −log P(X > edge), at each edge."""
+        return expected_depth(self.size, self.ranks)
+
+    @property
+    def log_odds(self) -> np.ndarray:
+        """The log-odds of the share of values above the middle of each bin."""
+        return -np.log(np.expm1((self.depth[:-1] + self.depth[1:]) / 2))
+
+    def covariance(self) -> np.ndarray:
+        """The noise of `log_index` about a law's curve, read at the expected depths.
+
+        Where the curve slopes, the error of the depths adds to the bins' own noise.
+        """
+        width = -np.diff(self.depth)
+        below = np.triu(np.ones((len(width), len(width))), 1) + np.eye(len(width)) / 2
+        slope = self._slope()
+        mixing = np.eye(len(width)) - slope[:, None] * below * width
+        deepest = special.polygamma(1, [self.ranks[-1] + 1, self.size + 1]) @ [1, -1]
+        covariance = (mixing * self.variance) @ mixing.T + deepest * np.outer(slope, slope)
+        return covariance + _NOISE_FLOOR**2 * np.eye(len(width))
+
+    def _slope(self) -> np.ndarray:
+        """d log_index / d depth, from a smoothed curve."""
+        at = self.log_odds
+        gaps = np.subtract.outer(at, at)
+        kernel = np.exp(-(gaps**2) / 18)
+        centred = self.log_index - np.average(self.log_index, weights=1 / self.variance)
+        weights = np.linalg.solve(kernel + np.diag(self.variance + 0.01), centred)
+        return np.clip((gaps / 9 * kernel) @ weights, -1, 1) * (1 + np.exp(at))
+
+
+def expected_depth(size: int, ranks: np.ndarray) -> np.ndarray:
+    return special.digamma(size + 1) - special.digamma(ranks + 1)
+
+
+def measure(sample: Sample, k: int | None = None) -> Profile | None:
+    """The profile of the `k` largest magnitudes, or of nearly all. No edge splits a tie.
+
+    None if there are too few distinct values.
+    """
+    size = len(sample.magnitudes)
+    if size - sample.clipped < FEWEST_VALUES or len(sample.cuts) == 0:
+        return None
+    deepest = _DEEPEST * size if k is None else k
+    ranks = [sample.cuts[0] if sample.clipped else _top_rank(sample)]
+    while ranks[-1] < deepest:
+        share = (ranks[-1] + 1) / (size + 1)
+        wanted = size * special.expit(special.logit(share) + _BIN_GROWTH)
+        place = np.searchsorted(sample.cuts, math.ceil(max(wanted, ranks[-1] + _SMALLEST_BIN)))
+        if place == len(sample.cuts) or (k is not None and sample.cuts[place] > k):
+            break
+        ranks.append(sample.cuts[place])
+    if len(ranks) <= _FEWEST_BINS:
+        return None
+    edges = np.array(ranks)
+    rise = -np.diff(expected_depth(size, edges))
+    run = -np.diff(np.where(edges == 0, 0.0, sample.log_threshold(np.maximum(edges, 1))))
+    # The run is a weighted sum of exponentials: very nearly a gamma variable of this shape.
+    shape = rise**2 / -np.diff(special.polygamma(1, edges + 1))
+    log_index = np.log(rise / run) + special.digamma(shape) - np.log(shape)
+    return Profile(size, edges, log_index, special.polygamma(1, shape))
+
+
+def _top_rank(sample: Sample) -> int:
+    """0, the largest value itself, unless it is tied."""
+    return 0 if sample.cuts[0] == 1 else int(sample.cuts[0])

@@ -1,0 +1,133 @@
+"""The estimators that use the k largest magnitudes, and the choice of k for them.
+
+Each is a function of the sample and an array of k, and returns the extreme-value index ξ = 1/α
+at each k with its standard error.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+from scipy import special
+
+from relutail.tails.fit import Z95, Fit, NotApplicable, reciprocal
+from relutail.tails.sample import Sample
+
+Path = tuple[np.ndarray, np.ndarray]
+Estimator = Callable[[Sample, np.ndarray], Path]
+
+_FEWEST = 15
+_AGREEMENT = 2.5  # standard errors
+_GPD_POINTS = 1500
+
+
+def hill(sample: Sample, k: np.ndarray) -> Path:
+    """Hill (1975): the mean log-excess. Clipped values count as censored."""
+    logs = np.minimum(sample.logs, sample.logs[max(sample.clipped - 1, 0)])
+    seen = np.maximum(k - sample.clipped, 1)
+    xi = (np.cumsum(logs)[k - 1] - k * sample.log_threshold(k)) / seen
+    return xi, xi / np.sqrt(seen)
+
+
+def reduced_bias_hill(sample: Sample, k: np.ndarray) -> Path:
+    """The intercept of the scaled log-spacings regressed on their rank (Feuerverger and Hall,
+    1999, with ρ = −1), which removes Hill's leading bias and doubles its standard error."""
+    logs = sample.logs[: k.max()]
+    odd = np.arange(1, 2 * len(logs), 2)
+    threshold = sample.log_threshold(k)
+    plain = np.cumsum(logs)[k - 1] / k - threshold
+    by_rank = np.cumsum(odd * logs)[k - 1] / k**2 - threshold
+    xi = plain - 6 * k / (k - 1) * (by_rank - plain * (k + 1) / (2 * k))
+    return xi, 2 * np.abs(xi) / np.sqrt(k)
+
+
+def moment(sample: Sample, k: np.ndarray) -> Path:
+    """Dekkers, Einmahl and de Haan (1989). It allows ξ ≤ 0."""
+    logs = sample.logs[: k.max()]
+    mean = np.cumsum(logs)[k - 1] / k
+    spread = np.cumsum(logs**2)[k - 1] / k - mean**2
+    excess = mean - sample.log_threshold(k)
+    xi = excess + 0.5 - 0.5 * excess**2 / spread
+    light = np.minimum(xi, 0)
+    bounded = (1 - light) ** 2 * (1 - 2 * light) * (1 - light + 6 * light**2)
+    bounded /= (1 - 3 * light) * (1 - 4 * light)
+    return xi, np.sqrt(np.where(xi > 0, 1 + xi**2, bounded) / k)
+
+
+def gpd(sample: Sample, k: np.ndarray) -> Path:
+    """Peaks over threshold: the generalised Pareto law by maximum likelihood. It allows ξ ≤ 0."""
+    xi = np.array(
+        [
+            _gpd_shape(sample.logs[:top], u)
+            for top, u in zip(k, sample.log_threshold(k), strict=True)
+        ]
+    )
+    return xi, np.maximum(1 + xi, 0.5) / np.sqrt(k)
+
+
+def _gpd_shape(logs: np.ndarray, log_threshold: float) -> float:
+    """Grimshaw's reduction: given θ = ξ/σ, the best ξ is the mean of log(1 + θ · excess)."""
+    # Far from the top, neighbours are nearly equal and can be pooled.
+    starts = np.unique(np.geomspace(1, len(logs) + 1, _GPD_POINTS).astype(int))[:-1] - 1
+    starts = np.arange(len(logs)) if len(logs) <= _GPD_POINTS else starts
+    counts = np.diff(starts, append=len(logs))
+    pooled = np.add.reduceat(logs, starts) / counts
+    # Excesses are in units of the largest, so 1 + θ = eᵗ may be any positive number.
+    log_excess = pooled + np.log(-np.expm1(log_threshold - pooled))
+    log_excess -= log_excess[0]
+    log_rest = np.log(-np.expm1(log_excess))
+    t = np.linspace(-np.log(len(logs)) - 1, 8 - np.median(log_excess), 24)
+    for _ in range(7):
+        xi = np.logaddexp(log_rest, t[:, None] + log_excess) @ counts / len(logs)
+        log_theta = np.maximum(t, 0) + np.log(-np.expm1(-np.abs(t)))
+        likelihood = np.where(xi > -1, log_theta - np.log(np.abs(xi)) - xi, -np.inf)
+        best = int(np.nanargmax(likelihood))
+        t = np.linspace(t[max(best - 1, 0)], t[min(best + 1, len(t) - 1)], 10)
+    return float(xi[best])
+
+
+def fit(estimator: Estimator, sample: Sample, k: int | None) -> Fit:
+    """The estimate at `k`, or at an automatic one."""
+    if sample.clipped and estimator is not hill:
+        raise NotApplicable("it does not allow for clipped values")
+    with np.errstate(divide="ignore", invalid="ignore"):  # ties and exact zeros give NaN
+        chosen = np.array([_automatic_k(estimator, sample) if k is None else k])
+        (xi,), (error,) = estimator(sample, chosen)
+    if not np.isfinite(xi):
+        raise NotApplicable("the largest values are all equal")
+    low, high = xi - Z95 * error, xi + Z95 * error
+    if estimator is hill:  # on a Pareto tail its law is exactly gamma
+        seen = (xi / error) ** 2
+        high, low = xi * seen / special.gammaincinv(seen, [0.025, 0.975])
+    return Fit(
+        reciprocal(xi),
+        reciprocal(high),
+        reciprocal(low),
+        int(chosen[0]),
+        sample.threshold(int(chosen[0])),
+        None if xi > 0 else f"Its shape ξ = {xi:.2f} is not positive: no power tail.",
+    )
+
+
+def candidates(sample: Sample, count: int) -> np.ndarray:
+    """Up to `count` values of k, spread evenly in log, that split no tie."""
+    cuts = sample.cuts[np.searchsorted(sample.cuts, sample.clipped + _FEWEST) :]
+    if len(cuts) == 0:
+        raise NotApplicable("there are too few distinct values to choose a threshold")
+    places = np.searchsorted(cuts, np.geomspace(cuts[0], cuts[-1], count).round())
+    return np.unique(cuts[places])
+
+
+def _automatic_k(estimator: Estimator, sample: Sample) -> int:
+    """Lepski's rule: go down while the estimate agrees with all those from fewer values.
+
+    A bias is detected only once it is a few standard errors, so step back to a third of that k.
+    """
+    k = candidates(sample, 30)
+    xi, error = estimator(sample, k)
+    apart = np.abs(xi[:, None] - xi) > _AGREEMENT * np.maximum(error[:, None], error)
+    # The very first estimates are too noisy, and too skewed, to overrule the rest.
+    apart[:, k < min(3 * k[0], k[-1] // 10)] = False
+    failed = np.flatnonzero(np.tril(apart).any(axis=1))
+    if len(failed) == 0:
+        return int(k[-1])
+    return int(k[np.searchsorted(k, k[failed[0]] / 3)])
