@@ -1,6 +1,22 @@
-"""What JAX is running on."""
+"""The devices and hosts that JAX runs on, and moving replicas to them and back."""
+
+import contextlib
+import os
+from typing import Any
 
 import jax
+import numpy as np
+import psutil
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+_MOST_CPU_DEVICES = 16
+_HEARTBEAT_SECONDS = 15
+_JOIN_SECONDS = 120
+
+
+class LostProcessError(RuntimeError):
+    """Another process of a run over several hosts has gone."""
 
 
 def describe_devices() -> str:
@@ -9,3 +25,64 @@ def describe_devices() -> str:
     name = "cpu" if first.platform == "cpu" else f"{first.device_kind} ({first.platform})"
     processes = f" in {jax.process_count()} processes" if jax.process_count() > 1 else ""
     return (f"{count} × {name}" if count > 1 else name) + processes
+
+
+def use_every_core() -> None:
+    """Make each core a CPU device, unless the user has chosen or JAX has already started."""
+    chosen = "host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
+    if not chosen and jax.config.jax_num_cpu_devices < 0:  # type: ignore[attr-defined]
+        process = psutil.Process()
+        cores = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count()
+        with contextlib.suppress(RuntimeError):
+            jax.config.update("jax_num_cpu_devices", min(cores or 1, _MOST_CPU_DEVICES))
+
+
+def join(coordinator: str | None, processes: int | None, process_id: int | None) -> None:
+    """Join the other processes of a run; with no coordinator, those of this Slurm job."""
+    use_every_core()
+    jax.distributed.initialize(
+        coordinator,
+        processes,
+        process_id,
+        cluster_detection_method="deactivate" if coordinator else "slurm",
+        coordinator_bind_address=coordinator,
+        initialization_timeout=_JOIN_SECONDS,
+        heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
+    )
+
+
+def is_leader() -> bool:
+    """Whether this is the one process that reads and writes the result."""
+    return not jax.distributed.is_initialized() or jax.process_index() == 0
+
+
+def mesh() -> Mesh:
+    return Mesh(np.array(jax.devices()), ("replicas",))
+
+
+def scatter(tree: Any) -> Any:
+    """Split host arrays, which every process holds whole, over the devices by their first axis."""
+    sharding = NamedSharding(mesh(), PartitionSpec("replicas"))
+    return jax.tree.map(
+        lambda leaf: jax.make_array_from_callback(leaf.shape, sharding, leaf.__getitem__), tree
+    )
+
+
+def gather(array: jax.Array) -> np.ndarray:
+    """The whole of a split array, on every host."""
+    return np.asarray(array) if array.is_fully_addressable else _from_all(array, tiled=True)
+
+
+def from_each_process(values: np.ndarray) -> np.ndarray:
+    """Every process's `values`, stacked, with the leader's first."""
+    return _from_all(values, tiled=False) if jax.distributed.is_initialized() else values[None]
+
+
+def _from_all(array: Any, tiled: bool) -> np.ndarray:
+    try:
+        return multihost_utils.process_allgather(array, tiled=tiled)
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        raise LostProcessError(
+            "Lost contact with another process of this run. Finished cells are saved: start every "
+            f"process again with the same command to carry on. ({str(error).splitlines()[0]})"
+        ) from error

@@ -1,0 +1,47 @@
+"""The laws of the inputs. Each has independent, symmetric coordinates of variance 1."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+Sampler = Callable[[Array, tuple[int, ...]], Array]
+STUDENT_FREEDOM = 8
+
+
+@dataclass(frozen=True)
+class InputLaw:
+    sample: Sampler
+    fourth_moment: float | None = None  # None for a user's sampler, of which nothing is known
+    tail_index: float = math.inf
+
+
+def _uniform(key: Array, shape: tuple[int, ...]) -> Array:
+    return jax.random.uniform(key, shape, jnp.float32, -math.sqrt(3), math.sqrt(3))
+
+
+def _laplace(key: Array, shape: tuple[int, ...]) -> Array:
+    return jax.random.laplace(key, shape, jnp.float32) / math.sqrt(2)
+
+
+def _student_t(key: Array, shape: tuple[int, ...]) -> Array:
+    """Bailey's polar method, which unlike `jax.random.t` has no rejection loop."""
+    words = jax.random.bits(key, (2, *shape), jnp.uint32)
+    radial, angular = (words.astype(jnp.float32) + 0.5) * 2.0**-32
+    square = (STUDENT_FREEDOM - 2) * jnp.expm1(-2 / STUDENT_FREEDOM * jnp.log(radial))
+    return jnp.sqrt(square) * jnp.cos(2 * math.pi * angular)
+
+
+INPUTS = {
+    "normal": InputLaw(lambda key, shape: jax.random.normal(key, shape, jnp.float32), 3.0),
+    "uniform": InputLaw(_uniform, 1.8),
+    "laplace": InputLaw(_laplace, 6.0),
+    "student-t": InputLaw(_student_t, 3 + 6 / (STUDENT_FREEDOM - 4), STUDENT_FREEDOM),
+}
+
+
+def input_law(inputs: str | Sampler) -> InputLaw:
+    return INPUTS[inputs] if isinstance(inputs, str) else InputLaw(inputs)

@@ -1,0 +1,176 @@
+"""The reduced engine: the direct engine's law for Gaussian inputs, at a cost free of d.
+
+Coordinate 1 is the axis, and coordinate 2 the rest of the start. Outside that fixed plane the law
+is rotation-invariant and only two vectors matter, so a frame that turns with them holds both: the
+error lies along coordinate 3, and the window's sum within coordinates 3 and 4.
+"""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from relutail.gate import draws, plane, scaling
+from relutail.gate.cell import Cell
+from relutail.gate.draws import Stream
+from relutail.gate.origins import Origins
+from relutail.gate.program import Program
+from relutail.gate.tasks import Parameters, Task
+
+
+class State(NamedTuple):
+    """Scalars for one replica; the runner makes each a vector over replicas."""
+
+    error: tuple[Any, ...]  # three coordinates, times 2^exponent
+    exponent: Any
+    total: tuple[Any, ...]  # four coordinates of the window's sum, times 2^total_exponent
+    total_exponent: Any
+
+
+class Outside(NamedTuple):
+    """A standard normal vector orthogonal to the axis and the error."""
+
+    kept: Array  # two coordinates: within the span of 2 and 3, and along 4
+    others: Array  # the squared length of the other d − 4
+
+
+def initial(cell: Cell, origins: Origins) -> State:
+    along, rest = _split_start(origins)
+    error = np.stack([along - origins.teacher_norm, _norms(rest), np.zeros_like(along)], axis=1)
+    error, exponent = scaling.split(error, cell.noise)
+    empty = np.zeros((4, len(error)), np.float32)
+    return State(
+        tuple(error.T), exponent, tuple(empty), np.full_like(exponent, scaling.NOTHING_YET)
+    )
+
+
+def values_per_step(program: Program) -> int:
+    return 16 + (program.b // 32 if program.wishart else 2 * program.b)
+
+
+def prepare(program: Program, p: Parameters, steps: Array) -> tuple[plane.Batch, Outside]:
+    """The draws of several steps that do not depend on the state, as (steps, replicas) arrays."""
+    steps = steps[:, None]
+    kept = draws.normal_pairs(p.key, steps, Stream.KEPT_COORDINATES)
+    others = draws.chi_squared(p.key, steps, Stream.OTHER_COORDINATES, p.d - 4)
+    return plane.prepare(program, p, steps), Outside(kept, others)
+
+
+def step(
+    program: Program,
+    p: Parameters,
+    state: State,
+    number: Array,
+    prepared: tuple[plane.Batch, Outside],
+    averaging: Array,
+) -> State:
+    batch, outside = prepared
+    e1, e2, e3 = state.error
+    across, unit = jnp.sqrt(e2**2 + e3**2), scaling.unit(state.exponent)
+    if program.wishart:
+        sums = plane.wishart_sums(batch, e1, across, p.noise * unit)
+    else:
+        sums = draws.stored(
+            lambda: plane.example_sums(program, p, number, batch, (e1, across), unit), number
+        )
+    move = partial(_move, program.task, program.b, averaging)
+    return jax.vmap(move)(p, state, across, sums, outside)
+
+
+def observe(state: State) -> tuple[Array, Array]:
+    """The squared norm of each scaled error, and its part along the axis."""
+    e1, e2, e3 = state.error
+    return e1**2 + e2**2 + e3**2, e1
+
+
+def vectors(state: State, origins: Origins, with_last: bool) -> tuple[np.ndarray, np.ndarray | None]:
+    """The scaled sum and the scaled last error in d dimensions, in a uniformly random frame."""
+    e1, e2, e3, s1, s2, s3, s4 = np.float64([*state.error, *state.total])[:, :, None]
+    basis = [origins.axis, _unit(_split_start(origins)[1])]
+
+    def new_direction() -> np.ndarray:
+        direction = origins.frames.standard_normal(origins.axis.shape)
+        for vector in basis:
+            direction -= _dots(direction, vector)[:, None] * vector
+        basis.append(_unit(direction) if len(basis) < direction.shape[1] else 0 * direction)
+        return basis[-1]
+
+    # Laying the sum along the first new direction saves drawing the second for it.
+    outside, first = np.hypot(s3, s4), new_direction()
+    total = s1 * basis[0] + s2 * basis[1] + outside * first
+    if not with_last:
+        return total, None
+    angle = np.arctan2(s4, s3)
+    turned = np.cos(angle) * first + np.sin(angle) * new_direction()
+    return total, e1 * basis[0] + e2 * basis[1] + e3 * turned
+
+
+def _move(
+    task: Task,
+    b: int,
+    averaging: Array,
+    p: Parameters,
+    state: State,
+    across: Array,
+    sums: plane.Sums,
+    outside: Outside,
+) -> State:
+    """One replica's step, given its batch's sums."""
+    (old1, old2, old3), (s1, s2, s3, s4) = state.error, state.total
+    rate = p.lr / b
+    kick = rate * jnp.sqrt(sums.variance)
+    inward = jnp.where(p.d >= 2, rate * sums.across, 0)
+    sideways = jnp.where(p.d >= 3, kick * outside.kept.real, 0)
+    inverse = jnp.where(across > 0, 1 / across, 0)
+    cosine, sine = jnp.where(across > 0, old2 * inverse, 1), old3 * inverse
+    e1 = old1 - rate * sums.along
+    e2 = old2 - (inward * cosine - sideways * sine)
+    e3 = old3 - (inward * sine + sideways * cosine)
+    e4 = jnp.where(p.d >= 4, kick * outside.kept.imag, 0)
+    beyond = kick**2 * outside.others
+
+    # Turn the frame so that the error lies along coordinate 3 again.
+    added = e4**2 + beyond
+    length = jnp.sqrt(e3**2 + added)
+    inverse = jnp.where(length > 0, 1 / length, 0)
+    s3, s4 = (
+        jnp.where(length > 0, (s3 * e3 + s4 * e4) * inverse, s3),
+        jnp.sqrt((s3 * e4 - s4 * e3) ** 2 + (s3**2 + s4**2) * beyond) * inverse,
+    )
+    e3 = length
+
+    # An error that cancels exactly is an accident of rounding, and would stay 0 for ever.
+    e1 = jnp.where((e1 == 0) & (p.d == 1), old1 * scaling.ROUND_OFF, e1)
+    if task.has_teacher and not task.noisy:
+        e1 = scaling.off_the_origin(e1, p, state.exponent)
+
+    largest = jnp.maximum(jnp.maximum(abs(e1), abs(e2)), e3)
+    rise = scaling.rescaling(task, p, largest, state.exponent)
+    error = tuple(e * scaling.power_of_two(-rise) for e in (e1, e2, e3))
+    exponent = state.exponent + rise
+    added_up = [
+        scaling.accumulate(s, state.total_exponent, e, exponent, averaging)
+        for s, e in zip((s1, s2, s3, s4), (*error, jnp.zeros_like(e1)), strict=True)
+    ]
+    return State(error, exponent, tuple(s for s, _ in added_up), added_up[0][1])
+
+
+def _split_start(origins: Origins) -> tuple[np.ndarray, np.ndarray]:
+    along = _dots(origins.start, origins.axis)
+    return along, origins.start - along[:, None] * origins.axis
+
+
+def _dots(u: np.ndarray, v: np.ndarray) -> np.ndarray:
+    return np.einsum("ij,ij->i", u, v)
+
+
+def _norms(rows: np.ndarray) -> np.ndarray:
+    return np.sqrt(_dots(rows, rows))
+
+
+def _unit(rows: np.ndarray) -> np.ndarray:
+    norms = _norms(rows)
+    return rows / np.where(norms > 0, norms, 1)[:, None]

@@ -1,0 +1,64 @@
+"""The error as vector × 2^exponent. It shrinks or grows geometrically for ever, far past any
+float's range; rescaling by powers of two follows it without adding any round-off."""
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from relutail.gate.tasks import Parameters, Task
+
+NOTHING_YET = -(2**30)  # the exponent of an empty sum
+ROUND_OFF = 2.0**-24
+
+
+def power_of_two(exponent: Array, limit: int = 126) -> Array:
+    biased = jnp.clip(exponent, -limit, limit) + 127
+    return lax.bitcast_convert_type(biased << 23, jnp.float32)
+
+
+def unit(exponent: Array) -> Array:
+    """What 1 comes to in the error's units. Beyond 2^±60 only the signs of its multiples count."""
+    return power_of_two(-exponent, limit=60)
+
+
+def rescaling(task: Task, p: Parameters, largest: Array, exponent: Array) -> Array:
+    """The rise in `exponent` that brings the `largest` coordinate into [1, 2), or less far where
+    the labels would then be too large to square."""
+    rise = jnp.where(largest > 0, _exponent_of(largest), 0)
+    if task.has_teacher and not task.noisy:
+        return rise
+    return jnp.maximum(rise, (_exponent_of(p.noise) if task.noisy else 0) - exponent)
+
+
+def accumulate(
+    total: Array, total_exponent: Array, term: Array, exponent: Array, wanted: Array
+) -> tuple[Array, Array]:
+    """Add `term` to a running sum if `wanted`. The sum takes the scale of its largest term."""
+    top = jnp.where(wanted, jnp.maximum(total_exponent, exponent), total_exponent)
+    weight = jnp.where(wanted, power_of_two(exponent - top), 0)
+    return total * power_of_two(total_exponent - top) + term * weight, top
+
+
+def off_the_origin(along_axis: Array, p: Parameters, exponent: Array) -> Array:
+    """For d = 1 without noise. A weight of the wrong sign decays to 0 until a step overshoots and
+    frees it, but w* + e would round to exactly 0 and stay there. Its size no longer matters by
+    then, so it is held at 2⁻¹⁶ of the teacher."""
+    origin = -p.teacher_norm * unit(exponent)
+    floor = origin * (1 + 2.0**-16)
+    return jnp.where((p.d == 1) & (along_axis <= origin) & (along_axis > floor), floor, along_axis)
+
+
+def log_norm(square: Array, exponent: Array) -> Array:
+    return 0.5 * jnp.log(square) + exponent.astype(jnp.float32) * math.log(2)
+
+
+def split(error: np.ndarray, floor: float) -> tuple[np.ndarray, np.ndarray]:
+    """The first errors, one a row, as float32 vectors and exponents no lower than `floor`'s."""
+    exponent = np.frexp(np.maximum(np.abs(error).max(axis=1), floor))[1].astype(np.int32)
+    return np.ldexp(error, -exponent[:, None]).astype(np.float32), exponent
+
+
+def _exponent_of(positive: Array) -> Array:
+    return (lax.bitcast_convert_type(positive, jnp.int32) >> 23) - 127

@@ -1,0 +1,147 @@
+"""One cell's prediction, by whichever method applies, with what is and is not proved."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+from scipy import special
+
+from relutail.checks import InputError
+from relutail.gate.cell import Cell
+from relutail.gate.inputs import input_law
+from relutail.gate.tasks import TASKS
+from relutail.theory.batches import gated_by_label
+from relutail.theory.particles import Estimate, Population
+from relutail.theory.quadrature import LARGEST_INDEX, Multiplier
+
+METHODS = ("auto", "quadrature", "particles")
+_LARGEST_SAMPLED_BATCH = 20_000  # b × d, for inputs that are not normal
+_LARGEST_LABEL_GATED_B = 20_000
+
+_PROVED = "This is the theorem of Gürbüzbalaban, Şimşekli and Zhu (2021), solved by quadrature."
+_ARGUED = (
+    "Solved by quadrature. For the gate the formula is our own argument (far from the origin the "
+    "labels drop out and half the gates are open): checked by simulation, not proved."
+)
+_SIMULATED = (
+    "A Monte Carlo estimate by particles of the root in Kesten's theorem, whose conditions we have "
+    "not proved for this recursion."
+)
+_DIVERGES = "The Lyapunov exponent is not negative: the run diverges, and has no stationary law."
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """What theory says of one cell. None means undefined; `notes` says why.
+
+    Fields ending in `_error` are standard errors, which only particles have.
+    """
+
+    task: str
+    algorithm: str
+    d: int
+    b: int
+    lr: float
+    method: str | None = None
+    alpha: float | None = None
+    alpha_error: float | None = None
+    alpha_above: float | None = None
+    lyapunov: float | None = None
+    lyapunov_error: float | None = None
+    lr_infinite_variance: float | None = None
+    lr_infinite_variance_error: float | None = None
+    lr_diverges: float | None = None
+    lr_diverges_error: float | None = None
+    notes: tuple[str, ...] = ()
+
+
+def has_formula(cell: Cell) -> bool:
+    return cell.inputs == "normal" and not cell.momentum and not gated_by_label(cell)
+
+
+def check_method(cell: Cell, method: str) -> None:
+    if method == "quadrature" and not has_formula(cell):
+        raise InputError(
+            "Quadrature needs plain SGD with normal inputs and no momentum. Use method particles."
+        )
+
+
+def predict_cell(cell: Cell, method: str = "auto", with_step_sizes: bool = True) -> Prediction:
+    blank = Prediction(cell.task, cell.algorithm, cell.d, cell.b, cell.lr)
+    if obstacle := _obstacle(cell):
+        return replace(blank, notes=(f"No predicted index: {obstacle}.",))
+    formula = Multiplier(cell.d, cell.b, TASKS[cell.task].gated)
+    if has_formula(cell) and method != "particles":
+        return replace(blank, **_by_quadrature(cell, formula, with_step_sizes))
+    guess = formula.lr_infinite_variance * (1 - cell.momentum) / 1.4
+    return replace(blank, **_by_particles(cell, guess if with_step_sizes else None))
+
+
+def _obstacle(cell: Cell) -> str | None:
+    if not TASKS[cell.task].noisy:
+        return f"the theory needs additive label noise, which task {cell.task} does not have"
+    if cell.optimizer is not None:
+        return "the theory needs a linear recursion, which an optimizer of your own may not give"
+    if cell.inputs != "normal" and cell.b * cell.d > _LARGEST_SAMPLED_BATCH:
+        return f"with such inputs, particles take b × d up to {_LARGEST_SAMPLED_BATCH:,}"
+    if gated_by_label(cell) and cell.b > _LARGEST_LABEL_GATED_B:
+        return f"for linear-update, particles take b up to {_LARGEST_LABEL_GATED_B:,}"
+    if gated_by_label(cell) and cell.theta > 2.5 * math.hypot(_teacher_norm(cell), cell.noise):
+        return "theta is so high that particles would hardly see a label pass it"
+    return None
+
+
+def _by_quadrature(cell: Cell, formula: Multiplier, with_step_sizes: bool) -> dict[str, Any]:
+    found: dict[str, Any] = {"method": "quadrature", "lyapunov": float(formula.lyapunov(cell.lr))}
+    notes = [_ARGUED if formula.gated else _PROVED]
+    if found["lyapunov"] >= 0:
+        notes.append(_DIVERGES)
+    elif math.isinf(alpha := formula.index(cell.lr)):
+        found["alpha_above"] = LARGEST_INDEX
+        notes.append(f"α is above {LARGEST_INDEX:,.0f}: no sample would show this tail.")
+    else:
+        found["alpha"] = alpha
+    if with_step_sizes:
+        found["lr_infinite_variance"] = formula.lr_infinite_variance
+        found["lr_diverges"] = formula.lr_diverges()
+    return found | {"notes": tuple(notes)}
+
+
+def _by_particles(cell: Cell, lr_guess: float | None) -> dict[str, Any]:
+    population, notes = Population(cell, _teacher_norm(cell)), [_SIMULATED]
+    estimates = {"lyapunov": population.lyapunov()}
+    found: dict[str, Any] = {"method": "particles"}
+    if abs(estimates["lyapunov"].value) < 2 * estimates["lyapunov"].error:
+        notes.append("The Lyapunov exponent is within two standard errors of 0: it may diverge.")
+    elif estimates["lyapunov"].value > 0:
+        notes.append(_DIVERGES)
+    elif isinstance(index := population.index(), Estimate):
+        estimates["alpha"] = index
+    else:
+        found["alpha_above"] = index
+        notes.append(f"α is above {index:g}, if finite: particles cannot resolve higher moments.")
+        if math.isfinite(ceiling := input_law(cell.inputs).tail_index / 2):
+            notes.append(f"The inputs' own power tail keeps α below {ceiling:g}.")
+    if lr_guess is not None:
+        for name, s in (("lr_infinite_variance", 2.0), ("lr_diverges", 0.0)):
+            estimates[name] = population.lr_where_growth_stops(s, lr_guess)
+    for name, (value, error) in estimates.items():
+        if math.isfinite(value):
+            found |= {name: float(value), f"{name}_error": float(error)}
+        else:
+            notes.append(f"{name} is not within a factor of 4,000 of plain SGD's.")
+
+    if gated_by_label(cell) and cell.teacher_norm is None:
+        notes.append(
+            "α depends on the teacher's norm, which differs between replicas: this is for the "
+            f"median, {_teacher_norm(cell):.3g}. Set teacher_norm to give all one index."
+        )
+    if gated_by_label(cell) and cell.inputs != "normal":
+        notes.append("With these inputs α depends on the teacher's direction: this is a random one.")
+    if not population.settled:
+        notes.append("The particles' directions settle slowly here: the errors may be too small.")
+    return found | {"notes": tuple(notes)}
+
+
+def _teacher_norm(cell: Cell) -> float:
+    return cell.teacher_norm or math.sqrt(special.chdtri(cell.d, 0.5))

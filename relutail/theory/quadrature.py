@@ -1,0 +1,126 @@
+"""The index where a formula holds: the root s > 0 of h(s) = E[Z^(s/2)] = 1.
+
+Far from the origin a step multiplies ‖e‖² by Z = (1 − aX)² + a²XY, with a = η/b, X ~ χ²ₙ and
+Y ~ χ² on d − 1 degrees of freedom. n is b for regression, and Binomial(b, ½) behind a gate.
+"""
+
+import math
+from collections.abc import Callable
+from functools import cache
+
+import numpy as np
+from scipy import optimize, special
+
+LARGEST_INDEX = 1000.0
+_POINTS, _WEIGHTS = special.roots_legendre(8)
+_REACH = 8.5  # χ has a standard deviation under 0.71, whatever its degrees of freedom
+_PANEL = 1.5
+_GRADING = _PANEL * 4.0 ** -np.arange(1, 12)
+
+
+class Multiplier:
+    """The law of Z at one d and b."""
+
+    def __init__(self, d: int, b: int, gated: bool) -> None:
+        self.d, self.b, self.gated = d, b, gated
+        self._x_rule = cache(self._x_nodes)
+        self._y_rule = cache(self._y_nodes)
+
+    @property
+    def lr_infinite_variance(self) -> float:
+        """The η at which E Z = 1, that is α = 2."""
+        d, b = self.d, self.b
+        return 4 * b / (2 * d + b + 3) if self.gated else 2 * b / (d + b + 1)
+
+    def lyapunov(self, lr: float) -> float:
+        """h′(0) = E log Z / 2."""
+        return self._slope(lr, 0.0)(0.0)
+
+    def index(self, lr: float) -> float:
+        """α, for a negative Lyapunov exponent; infinity if it is above LARGEST_INDEX."""
+        low = 0.0
+        for high in (8.0, 64.0, LARGEST_INDEX):
+            slope = self._slope(lr, high)
+            if slope(high) > 0:
+                return 0.0 if slope(low) >= 0 else optimize.brentq(slope, low, high, rtol=1e-9)
+            low = high
+        return math.inf
+
+    def lr_diverges(self) -> float:
+        low = self.lr_infinite_variance
+        while self.lyapunov(1.5 * low) < 0:
+            low *= 1.5
+        return optimize.brentq(self.lyapunov, low, 1.5 * low, xtol=1e-20, rtol=1e-14 * self.b**0.5)
+
+    def _slope(self, lr: float, largest: float) -> Callable[[float], float]:
+        """A function of s ≤ `largest` with the sign of h(s) − 1, and the value h′(0) at 0."""
+        a = lr / self.b
+        # Z vanishes at X = 1/a, Y = 0, which has weight only where Y can be small.
+        x, log_x_weight = self._x_rule(largest, math.sqrt(1 / a) if self.d < 12 else None)
+        y, log_y_weight = self._y_rule(largest)
+        ax, log_weight = a * x[:, None], log_x_weight[:, None] + log_y_weight
+        excess = ax * (ax + a * y - 2)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            log_z = np.where(excess > -0.5, np.log1p(excess), np.log((1 - ax) ** 2 + ax * a * y))
+        weight = np.exp(log_weight)
+
+        # At large d, h − 1 is 10⁻¹⁸ and lost in the sum of its linear part, which is known exactly.
+        mean_excess = lr * (1 if self.gated else 2) * (lr / self.lr_infinite_variance - 1)
+        if abs(mean_excess) > 0.5:
+            excess, mean_excess = np.zeros_like(excess), 0.0
+
+        def slope(s: float) -> float:
+            if s == 0:
+                return (mean_excess + np.vdot(weight, log_z - excess)) / 2
+            power = s / 2 * log_z
+            terms = weight * (np.expm1(np.minimum(power, 30)) - s / 2 * excess)
+            huge = power > 30
+            terms[huge] = np.exp(np.minimum(power[huge] + log_weight[huge], 600))
+            return math.asinh(s / 2 * mean_excess + terms.sum()) / s
+
+        return slope
+
+    def _x_nodes(self, largest: float, kink: float | None) -> tuple[np.ndarray, np.ndarray]:
+        """Nodes and log weights for X. Z^(s/2) pulls the mass out as far as X = 2(n + 2s)."""
+        b = self.b
+        if self.gated:
+            # Terms vary smoothly over √b / 2 values of n, so every few of them make an exact sum.
+            stride = max(1, math.isqrt(b) // 4 if b > 256 else 1)
+            n = np.arange(b, 0, -stride, dtype=float)
+            log_p = math.log(stride) - b * math.log(2) - math.log(b + 1)
+            log_p = log_p - special.betaln(n + 1, b - n + 1)
+            n, log_p = (v[log_p > -60 - 2 * largest] for v in (n, log_p))
+        else:
+            n, log_p = np.array([float(b)]), np.zeros(1)
+        low = math.sqrt(n.min()) - _REACH
+        high = math.sqrt(min(2 * (n.max() + 2 * largest), n.max() + 8 * largest)) + _REACH
+        u, weight = _panels(low, high, kink, near_zero=5)
+        log_density = special.logsumexp(log_p[:, None] + _log_chi_density(u, n[:, None]), axis=0)
+        return u**2, log_density + np.log(weight)  # n = 0 gives Z = 1, and adds nothing to h − 1
+
+    def _y_nodes(self, largest: float) -> tuple[np.ndarray, np.ndarray]:
+        freedom = self.d - 1
+        if freedom == 0:
+            return np.zeros(1), np.zeros(1)
+        low, high = math.sqrt(freedom) - _REACH, math.sqrt(freedom + largest) + _REACH
+        v, weight = _panels(low, high, None, near_zero=max(1, 7 - freedom))
+        log_weight = _log_chi_density(v, np.float64(freedom)) + np.log(weight)
+        return v**2, log_weight - special.logsumexp(log_weight)
+
+
+def _panels(
+    low: float, high: float, kink: float | None, near_zero: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Gauss-Legendre nodes and weights, on panels that shrink towards 0 and the `kink`."""
+    low = max(low, 0.0)
+    edges = [np.arange(low, high + _PANEL, _PANEL), _GRADING[:near_zero]]
+    if kink is not None:
+        edges += [kink - _GRADING, np.array([kink]), kink + _GRADING]
+    cuts = np.unique(np.concatenate(edges))
+    cuts = cuts[(cuts >= low) & (cuts <= edges[0][-1])]
+    half = np.diff(cuts)[:, None] / 2
+    return (cuts[:-1, None] + half * (1 + _POINTS)).ravel(), (half * _WEIGHTS).ravel()
+
+
+def _log_chi_density(u: np.ndarray, n: np.ndarray | np.float64) -> np.ndarray:
+    return (n - 1) * np.log(u) - u**2 / 2 - (n / 2 - 1) * math.log(2) - special.gammaln(n / 2)
