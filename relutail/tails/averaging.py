@@ -34,8 +34,8 @@ class Average:
     log_odds: float  # for a power tail against the rivals
     law: str  # the likeliest law with a power tail
     rival: str  # and without
-    log_index: np.ndarray  # (bins,) the likeliest power-tailed curve
-    holds_to: int  # the number of largest values that follow it
+    holds_to: int  # the number of largest values that follow the likeliest power-tailed law
+    curve: np.ndarray  # (2, points) its log x and log survival, from the least of those values
 
 
 def fit(sample: Sample, k: int | None) -> Fit:
@@ -83,6 +83,9 @@ def _average(profile: Profile) -> Average:
     departure, best = np.unravel_index(np.argmax(for_power), for_power.shape)
     shift = np.array([u[departure, best], v[departure, best]])
     close = np.diagonal(departures[departure]) < 0.1**2
+    bins = max(1, np.count_nonzero(close))
+    rise = -np.diff(profile.depth)[:bins][::-1]
+    index = np.exp(curves.mean[best] + shift @ curves.tangents[best])[:bins][::-1]
     return Average(
         alpha=float(middle),
         alpha_low=float(low),
@@ -90,8 +93,8 @@ def _average(profile: Profile) -> Average:
         log_odds=_total(for_power) - _total(for_rivals),
         law=laws.LAWS[curves.law[best]].name,
         rival=laws.LAWS[curves.law[np.argmax(for_rivals.max(axis=0))]].name,
-        log_index=curves.mean[best] + shift @ curves.tangents[best],
-        holds_to=int(profile.ranks[max(1, np.count_nonzero(close))]),
+        holds_to=int(profile.ranks[bins]),
+        curve=np.cumsum([np.append(0, rise / index), np.append(0, -rise)], axis=1),
     )
 
 

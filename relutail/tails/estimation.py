@@ -85,14 +85,9 @@ def estimate(x: Any, method: str = "auto", k: int | None = None, tail: str = "bo
     >>> estimate(np.random.default_rng(0).standard_t(3, 10_000)).verdict
     'power-law'
     """
-    checks.choice("method", method, methods.METHODS)
-    checks.choice("tail", tail, TAILS)
-    if k is not None:
-        k = checks.whole("k", k, 2)
-        if method in methods.WHOLE_SAMPLE:
-            raise checks.InputError(f"Method {method} uses the whole sample. Leave k out.")
+    check_options(method, k, tail)
     sample = prepare(x, tail)
-    used_k = None if k is None else _nearest_cut(sample, k)
+    used_k = None if k is None else _nearest_cut(sample, int(k))
 
     average = averaging.average(sample)
     word, reason = verdict.judge(sample, average)
@@ -114,6 +109,15 @@ def estimate(x: Any, method: str = "auto", k: int | None = None, tail: str = "bo
         *(fit.k, fit.threshold, tail, sample.dropped, tuple(notes)),
         *(sample, average, used_k, known),
     )
+
+
+def check_options(method: str, k: int | None, tail: str) -> None:
+    checks.choice("method", method, methods.METHODS)
+    checks.choice("tail", tail, TAILS)
+    if k is not None:
+        checks.whole("k", k, 2)
+        if method in methods.WHOLE_SAMPLE:
+            raise checks.InputError(f"Method {method} uses the whole sample. Leave k out.")
 
 
 def _nearest_cut(sample: Sample, k: int) -> int:

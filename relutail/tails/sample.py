@@ -11,7 +11,7 @@ from relutail.checks import InputError
 
 TAILS = ("both", "right", "left")
 FEWEST_VALUES = 30
-MAX_VALUES = 200_000_000
+MAX_VALUES = 100_000_000
 # Values this close, in log, are one value: a change of unit must not make or break a tie.
 _SAME = 1e-11
 

@@ -28,6 +28,13 @@ def hill(sample: Sample, k: np.ndarray) -> Path:
     return xi, xi / np.sqrt(seen)
 
 
+def gamma_interval(xi: np.ndarray, error: np.ndarray) -> Path:
+    """The 95% interval of Hill's ξ, whose law on a Pareto tail is exactly gamma."""
+    seen = (xi / error) ** 2
+    low, high = (xi * seen / special.gammaincinv(seen, level) for level in (0.975, 0.025))
+    return low, high
+
+
 def reduced_bias_hill(sample: Sample, k: np.ndarray) -> Path:
     """The intercept of the scaled log-spacings regressed on their rank (Feuerverger and Hall,
     1999, with ρ = −1), which removes Hill's leading bias and doubles its standard error."""
@@ -54,13 +61,13 @@ def moment(sample: Sample, k: np.ndarray) -> Path:
 
 
 def gpd(sample: Sample, k: np.ndarray) -> Path:
-    """Peaks over threshold: the generalised Pareto law by maximum likelihood. It allows ξ ≤ 0."""
-    xi = np.array(
-        [
-            _gpd_shape(sample.logs[:top], u)
-            for top, u in zip(k, sample.log_threshold(k), strict=True)
-        ]
-    )
+    """Peaks over threshold: the generalised Pareto law by maximum likelihood. It allows ξ ≤ 0.
+
+    The law starts at the least of the k values, as its likelihood has it, unless that is rounded.
+    """
+    start = sample.log_threshold(k)
+    start = np.where(start == sample.logs[k], sample.logs[k - 1], start)
+    xi = np.array([_gpd_shape(sample.logs[:top], u) for top, u in zip(k, start, strict=True)])
     return xi, np.maximum(1 + xi, 0.5) / np.sqrt(k)
 
 
@@ -72,10 +79,12 @@ def _gpd_shape(logs: np.ndarray, log_threshold: float) -> float:
     counts = np.diff(starts, append=len(logs))
     pooled = np.add.reduceat(logs, starts) / counts
     # Excesses are in units of the largest, so 1 + θ = eᵗ may be any positive number.
-    log_excess = pooled + np.log(-np.expm1(log_threshold - pooled))
+    log_excess = pooled + np.log(-np.expm1(np.minimum(log_threshold - pooled, 0)))
+    if log_excess[0] == -np.inf:
+        return np.nan
     log_excess -= log_excess[0]
     log_rest = np.log(-np.expm1(log_excess))
-    t = np.linspace(-np.log(len(logs)) - 1, 8 - np.median(log_excess), 24)
+    t = np.linspace(-np.log(len(logs)) - 1, 8 - np.median(log_excess[log_excess > -np.inf]), 24)
     for _ in range(7):
         xi = np.logaddexp(log_rest, t[:, None] + log_excess) @ counts / len(logs)
         log_theta = np.maximum(t, 0) + np.log(-np.expm1(-np.abs(t)))
@@ -95,9 +104,8 @@ def fit(estimator: Estimator, sample: Sample, k: int | None) -> Fit:
     if not np.isfinite(xi):
         raise NotApplicable("the largest values are all equal")
     low, high = xi - Z95 * error, xi + Z95 * error
-    if estimator is hill:  # on a Pareto tail its law is exactly gamma
-        seen = (xi / error) ** 2
-        high, low = xi * seen / special.gammaincinv(seen, [0.025, 0.975])
+    if estimator is hill:
+        low, high = gamma_interval(xi, error)
     return Fit(
         reciprocal(xi),
         reciprocal(high),

@@ -1,0 +1,88 @@
+"""An estimate as a saved result: its numbers, and thinned curves for its figure."""
+
+import hashlib
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import xarray as xr
+
+from relutail.files.results import stamp
+from relutail.tails import thresholded
+from relutail.tails.averaging import Average
+from relutail.tails.fit import Fit
+from relutail.tails.sample import Sample
+
+if TYPE_CHECKING:
+    from relutail.tails.estimation import Estimate
+
+_NUMBERS = ("alpha", "alpha_low", "alpha_high", "k", "threshold")
+_CURVE_POINTS = 300
+
+
+def build(found: "Estimate", sample: Sample, average: Average | None, k: int | None) -> xr.Dataset:
+    fits = found.estimates
+    variables: dict[str, Any] = {
+        name: getattr(found, name)
+        for name in ("n", "dropped", "method", "tail", "verdict", "reason")
+    }
+    variables["notes"] = "\n".join(found.notes)
+    for name in _NUMBERS:
+        variables[name] = np.float64(getattr(found, name))
+        by_method = [getattr(fit, name) for fit in fits.values()]
+        variables[f"estimator_{name}"] = ("estimator", np.array(by_method, dtype=np.float64))
+    variables["estimator_note"] = ("estimator", [fit.note or "" for fit in fits.values()])
+    variables |= _survival(sample) | _hill_plot(sample)
+    variables |= _fitted_curve(sample, found.method, fits[found.method], average)
+    digest = hashlib.sha256(np.ascontiguousarray(sample.rows).data).hexdigest()
+    config = {"method": found.method, "k": k, "tail": found.tail, "data_sha256": digest}
+    config |= {"shape": list(sample.rows.shape), "dropped": found.dropped}
+    return stamp(xr.Dataset(variables, {"estimator": list(fits)}), "estimate", config, "cpu")
+
+
+def _survival(sample: Sample) -> dict[str, Any]:
+    """P(|X| ≥ x) at the distinct values, thinned evenly in log rank."""
+    size = len(sample.magnitudes)
+    ends = np.append(sample.cuts, size) if size else sample.cuts
+    ranks = _thinned(ends)
+    return {
+        "survival_x": ("survival_point", sample.magnitudes[ranks - 1]),
+        "survival": ("survival_point", ranks / len(sample.rows)),
+    }
+
+
+def _hill_plot(sample: Sample) -> dict[str, Any]:
+    k = _thinned(sample.cuts[sample.cuts >= sample.clipped + 3])
+    low = alpha = high = np.array([])
+    if len(k):
+        xi, error = thresholded.hill(sample, k)
+        alpha, (high, low) = 1 / xi, 1 / np.array(thresholded.gamma_interval(xi, error))
+    curves = {"hill_k": k, "hill_alpha": alpha, "hill_low": low, "hill_high": high}
+    return {name: ("hill_point", values) for name, values in curves.items()}
+
+
+def _fitted_curve(sample: Sample, method: str, fit: Fit, average: Average | None) -> dict[str, Any]:
+    """The fitted tail, from the threshold to the largest value. Only `auto`'s is curved."""
+    log_x = log_survival = np.array([])
+    if fit.alpha is not None:
+        size = len(sample.magnitudes)
+        k = fit.k or int(
+            sample.cuts[np.searchsorted(sample.cuts, size / 20).clip(max=len(sample.cuts) - 1)]
+        )
+        start = np.log(fit.threshold or sample.threshold(k))
+        if method == "auto" and average is not None and average.holds_to == k:
+            log_x, log_survival = start + average.curve[0], average.curve[1]
+        else:
+            log_x = np.array([start, np.log(sample.magnitudes[0])])
+            log_survival = -fit.alpha * (log_x - start)
+        log_survival = log_survival + np.log(k / len(sample.rows))
+    return {
+        "fit_x": ("fit_point", np.exp(np.minimum(log_x, 709))),
+        "fit_survival": ("fit_point", np.exp(log_survival)),
+    }
+
+
+def _thinned(ranks: np.ndarray) -> np.ndarray:
+    if len(ranks) <= _CURVE_POINTS:
+        return ranks
+    wanted = np.geomspace(ranks[0], ranks[-1], _CURVE_POINTS).round()
+    return np.unique(ranks[np.searchsorted(ranks, wanted)])
