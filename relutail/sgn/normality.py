@@ -1,0 +1,77 @@
+"""Shapiro-Wilk and Anderson-Darling on many samples at once, on the device that holds them."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.polynomial.polynomial import polyval
+from scipy import special
+
+# Royston's approximations hold from 12 to 5,000 values.
+MIN_VALUES = 12
+MAX_VALUES = 5000
+
+
+class Normality(NamedTuple):
+    """The two figures of Panigrahi et al. Gaussian data give 0.5 and 0.95."""
+
+    shapiro_p: float
+    anderson_accept: float
+
+
+def normality(samples: jax.Array | np.ndarray) -> Normality:
+    """The mean Shapiro-Wilk p-value of the columns, and the share that Anderson-Darling accepts.
+
+    Both are NaN if any column is constant or not finite.
+    """
+    p_values, anderson = column_statistics(samples)
+    if np.isnan(p_values).any():
+        return Normality(np.nan, np.nan)
+    n = len(samples)
+    # Stephens's 5% point for an estimated mean and variance, rounded as SciPy rounds it.
+    critical = round(0.752 / (1 + 0.75 / n + 2.25 / n**2), 3)
+    return Normality(float(p_values.mean()), float(np.mean(anderson < critical)))
+
+
+def column_statistics(samples: jax.Array | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each column's Shapiro-Wilk p-value (Royston 1992) and Anderson-Darling A²."""
+    n = len(samples)
+    with jax.enable_x64(True):
+        if jax.default_backend() == "cpu":
+            ordered = np.sort(np.asarray(samples).T.copy())  # XLA's CPU sort is 30 times slower
+        else:
+            ordered = jnp.sort(samples.T)  # type: ignore[assignment]
+        unexplained, anderson = jax.device_get(_statistics(ordered, _shapiro_weights(n)))
+    mean = polyval(np.log(n), [-1.5861, -0.31082, -0.083751, 0.0038915])
+    spread = np.exp(polyval(np.log(n), [-0.4803, -0.082676, 0.0030302]))
+    return special.ndtr((mean - np.log(unexplained)) / spread), anderson
+
+
+@jax.jit
+def _statistics(ordered: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """1 − W and A² of each sorted row."""
+    n = ordered.shape[1]
+    values = ordered.astype(jnp.float64)
+    # Dividing by the range turns a constant or infinite row into NaN, whatever its round-off.
+    values = (values - values[:, :1]) / (values[:, -1:] - values[:, :1])
+    z = (values - values.mean(axis=1, keepdims=True)) / values.std(axis=1, ddof=1, keepdims=True)
+    unexplained = 1 - (z @ weights) ** 2 / (n - 1)
+
+    tail = jax.lax.erfc(jnp.abs(z) / np.sqrt(2)) / 2
+    below = (2 * jnp.arange(n, dtype=jnp.float64)[None, :] + 1) / n
+    outer = jnp.where(z < 0, below, 2 - below)
+    anderson = -n - (outer * jnp.log(tail) + (2 - outer) * jnp.log(1 - tail)).sum(axis=1)
+    return unexplained, anderson
+
+
+@functools.cache
+def _shapiro_weights(n: int) -> np.ndarray:
+    scores = special.ndtri((np.arange(1, n + 1) - 0.375) / (n + 0.25))
+    ends = scores[-2:] / np.linalg.norm(scores) + [
+        polyval(n**-0.5, [0, 0.042981, -0.293762, -1.752461, 5.682633, -3.582633]),
+        polyval(n**-0.5, [0, 0.221157, -0.147981, -2.071190, 4.434685, -2.706056]),
+    ]
+    middle = scores[2:-2] / np.linalg.norm(scores[2:-2]) * np.sqrt(1 - 2 * ends @ ends)
+    return np.concatenate([-ends[::-1], middle, ends])

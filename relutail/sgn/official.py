@@ -1,0 +1,152 @@
+"""MNIST and CIFAR-10 from their official files, in a folder or downloaded."""
+
+import gzip
+import math
+import tarfile
+import zlib
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from relutail.checks import InputError
+from relutail.sgn.extra import from_extra
+
+
+class Download(NamedTuple):
+    name: str
+    site: str
+    sha256: str
+
+
+_MNIST_SITE = "https://storage.googleapis.com/cvdf-datasets/mnist/"
+MNIST_IMAGES = Download(
+    "train-images-idx3-ubyte.gz",
+    _MNIST_SITE,
+    "440fcabf73cc546fa21475e81ea370265605f56be210a4024d2ca8f203523609",
+)
+MNIST_LABELS = Download(
+    "train-labels-idx1-ubyte.gz",
+    _MNIST_SITE,
+    "3552534a0a558bbed6aed32b30c495cca23d567ec52cac8be1a0730e8010255c",
+)
+CIFAR_ARCHIVE = Download(
+    "cifar-10-binary.tar.gz",
+    "https://www.cs.toronto.edu/~kriz/",
+    "c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd",
+)
+_CIFAR_BATCHES = [f"data_batch_{number}.bin" for number in range(1, 6)]
+_CIFAR_RECORD = 1 + 3 * 32 * 32
+_UNREADABLE = OSError, EOFError, zlib.error, tarfile.TarError
+_REMEDY = "Fetch it again, or leave out data_dir to have it downloaded."
+
+
+def mnist(folder: Path | None) -> tuple[np.ndarray, np.ndarray]:
+    """The training images, (n, 28, 28, 1), and their labels."""
+    images_file, labels_file = (
+        _locate(folder, file, file.name.removesuffix(".gz"), ("mnist", "MNIST/raw"))
+        for file in (MNIST_IMAGES, MNIST_LABELS)
+    )
+    images, labels = read_idx(images_file, (28, 28)), read_idx(labels_file, ())
+    if len(images) != len(labels):
+        raise InputError(
+            f"{images_file} has {len(images):,} images but {labels_file} has {len(labels):,} "
+            "labels. They must come from the same set."
+        )
+    return images[..., None], _ten_classes(labels, labels_file)
+
+
+def read_idx(file: Path, item_shape: tuple[int, ...]) -> np.ndarray:
+    """An IDX file of bytes, whose items must have this shape."""
+    try:
+        content = file.read_bytes()
+        content = gzip.decompress(content) if file.suffix == ".gz" else content
+    except _UNREADABLE as error:
+        raise InputError(f"{file} is truncated or damaged: {error}. {_REMEDY}") from error
+    header = 8 + 4 * len(item_shape)
+    count, *shape = (int.from_bytes(content[i : i + 4]) for i in range(4, header, 4))
+    if content[:4] != bytes([0, 0, 8, 1 + len(item_shape)]) or tuple(shape) != item_shape:
+        holds = "28 × 28 images" if item_shape else "labels"
+        raise InputError(f"{file} is not an IDX file of MNIST {holds}. {_REMEDY}")
+    expected = header + count * math.prod(item_shape)
+    if len(content) != expected:
+        raise InputError(
+            f"{file} is truncated or damaged: it holds {len(content):,} bytes where its header "
+            f"promises {expected:,}. {_REMEDY}"
+        )
+    return np.frombuffer(content, np.uint8, offset=header).reshape(count, *item_shape)
+
+
+def cifar10(folder: Path | None) -> tuple[np.ndarray, np.ndarray]:
+    """The training images, (n, 32, 32, 3), and their labels."""
+    inside = "cifar-10-batches-bin", "cifar10", "cifar10/cifar-10-batches-bin"
+    found = _locate(folder, CIFAR_ARCHIVE, _CIFAR_BATCHES[0], inside)
+    try:
+        if found.name == _CIFAR_BATCHES[0]:
+            batches = {p: p.read_bytes() for p in map(found.with_name, _CIFAR_BATCHES)}
+        else:
+            batches = _unpack(found)
+    except _UNREADABLE as error:
+        raise InputError(f"Cannot read CIFAR-10 at {found.parent}: {error}. {_REMEDY}") from error
+    longest = max(map(len, batches.values()))
+    for file, content in sorted(
+        batches.items(), key=lambda item: len(item[1]) % _CIFAR_RECORD == 0
+    ):
+        if len(content) % _CIFAR_RECORD or len(content) < max(longest, 1):
+            raise InputError(
+                f"{file} is truncated, or is not CIFAR-10's binary version: the five batches hold "
+                f"equally many records of {_CIFAR_RECORD:,} bytes, and it has {len(content):,} "
+                f"bytes. {_REMEDY}"
+            )
+        _ten_classes(np.frombuffer(content, np.uint8)[::_CIFAR_RECORD], file)
+    records = np.frombuffer(b"".join(batches.values()), np.uint8).reshape(-1, _CIFAR_RECORD)
+    return records[:, 1:].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1), records[:, 0]
+
+
+def _unpack(archive: Path) -> dict[Path, bytes]:
+    """The training batches, read in memory: nothing in the archive is written to disk."""
+    contents = {}
+    with tarfile.open(archive, "r:gz") as members:
+        for member in members:
+            name = Path(member.name).name
+            if name in _CIFAR_BATCHES and member.isfile():
+                contents[name] = members.extractfile(member).read()  # type: ignore[union-attr]
+    if missing := [name for name in _CIFAR_BATCHES if name not in contents]:
+        raise InputError(f"{archive} holds no {missing[0]}. {_REMEDY}")
+    return {archive / name: contents[name] for name in _CIFAR_BATCHES}
+
+
+def _ten_classes(labels: np.ndarray, file: Path) -> np.ndarray:
+    if (wrong := np.flatnonzero(labels > 9)).size:
+        raise InputError(
+            f"{file} has a label out of range: example {wrong[0] + 1:,} is labelled "
+            f"{labels[wrong[0]]}, and labels run from 0 to 9. {_REMEDY}"
+        )
+    return labels
+
+
+def _locate(folder: Path | None, file: Download, unpacked: str, inside: tuple[str, ...]) -> Path:
+    """The file, packed or unpacked, in `folder` or its usual subfolders; else a download."""
+    if folder is None:
+        return _download(file)
+    for subfolder in ("", *inside):
+        for name in unpacked, file.name:
+            if (folder / subfolder / name).is_file():
+                return folder / subfolder / name
+    raise InputError(
+        f"There is no {file.name} or {unpacked} in {folder}. Give the folder of the official "
+        "files as data_dir, or leave it out to have them downloaded."
+    )
+
+
+def _download(file: Download) -> Path:
+    with from_extra():
+        import pooch
+    url, cache = file.site + file.name, pooch.os_cache("relutail")
+    try:
+        return Path(pooch.retrieve(url, f"sha256:{file.sha256}", fname=file.name, path=cache))
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"Cannot download {url}: {error} Try again, or fetch it yourself and give its folder "
+            "as data_dir."
+        ) from error

@@ -1,0 +1,143 @@
+"""Constant-step SGD on one of the paper's networks."""
+
+import functools
+import io
+import zipfile
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+from jax.tree_util import Partial
+
+from relutail.sgn.datasets import Examples
+from relutail.sgn.measuring import Draws
+from relutail.sgn.networks import build
+from relutail.sgn.noise import Advance, Problem
+
+_DIVERGED_LOSS = 1e6
+_STEPS_BETWEEN_WAITS = 20
+_EVALUATED_AT_ONCE = 250
+# Else a GPU may add in another order each time, and a resumed run would drift from an unbroken one.
+_REPEATABLE = {"xla_gpu_deterministic_ops": True}
+
+
+class _State(NamedTuple):
+    params: Any
+    statistics: Any  # BatchNorm's running means and variances
+
+
+class Trainer:
+    """A network in training. Its state depends only on the arguments and the step."""
+
+    def __init__(
+        self, model: str, batch_norm: bool, examples: Examples, b: int, lr: float, seed: int
+    ) -> None:
+        shape, rng = examples.inputs.shape[1:], Draws(seed).stream("weights")
+        network = build(model, shape, examples.classes, batch_norm, rng)
+        network.eval()
+        frozen, *state = nnx.split(network, nnx.Param, ...)
+        network.train()
+        self.step = 0
+        self._state = _State(*state)
+        self._data = jax.device_put((examples.inputs, examples.labels))
+        self._b, self._seed = b, seed
+        training = nnx.graphdef(network)
+        self._losses = {
+            False: lambda *arguments: _forward(frozen, *arguments)[0].mean(),
+            True: lambda *arguments: _forward(training, *arguments)[0].mean(),
+        }
+        self._score = jax.jit(functools.partial(_score, frozen))
+        self._update = jax.jit(
+            functools.partial(_update, training, optax.sgd(lr)), compiler_options=_REPEATABLE
+        )
+
+    def problem(self, training_mode: bool) -> Problem:
+        """The loss as it stands, with BatchNorm on each batch's statistics or on running ones."""
+        loss = Partial(self._losses[training_mode], self._state.statistics)
+        return Problem(loss, self._state.params, self._data)
+
+    def train_until(self, last: int, advance: Advance) -> int | None:
+        """Take steps up to number `last`. Gives the step at which the loss diverged, if it did."""
+        n = len(self._data[1])
+        while self.step < last:
+            steps = range(self.step, min(last, self.step + _STEPS_BETWEEN_WAITS))
+            losses = []
+            for step in steps:
+                rng = Draws(self._seed, step).stream("training")
+                chosen = rng.integers(n, size=self._b, dtype=np.int32)
+                self._state, loss = self._update(self._state, self._data, chosen)
+                losses.append(loss)
+            self.step = steps.stop
+            for step, loss in zip(steps, jax.device_get(losses), strict=True):
+                if self.has_diverged(loss):
+                    return step
+            advance(len(steps) * self._b)
+        return None
+
+    @staticmethod
+    def has_diverged(loss: float) -> bool:
+        return not loss <= _DIVERGED_LOSS
+
+    def evaluate(self) -> tuple[float, float]:
+        """The loss and accuracy on all the training examples, with BatchNorm frozen."""
+        n = len(self._data[1])
+        size = min(n, _EVALUATED_AT_ONCE)
+        pieces = [
+            self._score(self._state, self._data, np.arange(start, start + size, dtype=np.int32) % n)
+            for start in range(0, n, size)
+        ]
+        loss, accuracy = np.hstack(jax.device_get(pieces))[:, :n].mean(axis=1, dtype=np.float64)
+        return float(loss), float(accuracy)
+
+    def checkpoint(self, run: str) -> bytes:
+        """The state as an `.npz` file, marked with the run that it belongs to."""
+        file = io.BytesIO()
+        np.savez(file, *jax.tree.leaves(self._state), step=self.step, run=run)
+        return file.getvalue()
+
+    def restore(self, checkpoint: bytes, run: str, latest: int) -> None:
+        """Take up the checkpoint if it is whole, this run's, and from no later than `latest`.
+
+        Passing it over loses only time, since training again reaches the same state.
+        """
+        leaves, structure = jax.tree.flatten(self._state)
+        try:
+            with np.load(io.BytesIO(checkpoint)) as saved:
+                if saved["run"] == run and (step := int(saved["step"])) <= latest:
+                    arrays = jax.device_put([saved[f"arr_{i}"] for i in range(len(leaves))])
+                    self._state, self.step = jax.tree.unflatten(structure, arrays), step
+        except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
+            return
+
+
+def _forward(
+    graph: Any, statistics: Any, params: Any, batch: tuple[jax.Array, jax.Array]
+) -> tuple[jax.Array, jax.Array, Any]:
+    """Each example's cross-entropy and logits, and the running statistics afterwards."""
+    inputs, labels = batch
+    network = nnx.merge(graph, params, statistics, copy=True)
+    logits = network(inputs)
+    losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
+    return losses, logits, nnx.state(network, nnx.BatchStat)
+
+
+def _update(
+    graph: Any, sgd: optax.GradientTransformation, state: _State, data: Any, chosen: jax.Array
+) -> tuple[_State, jax.Array]:
+    def mean_loss(params: Any) -> tuple[jax.Array, Any]:
+        batch = data[0][chosen], data[1][chosen]
+        losses, _, statistics = _forward(graph, state.statistics, params, batch)
+        return losses.mean(), statistics
+
+    (loss, statistics), gradient = jax.value_and_grad(mean_loss, has_aux=True)(state.params)
+    updates, _ = sgd.update(gradient, sgd.init(state.params))  # plain SGD keeps no state
+    return _State(optax.apply_updates(state.params, updates), statistics), loss
+
+
+def _score(graph: Any, state: _State, data: Any, chosen: jax.Array) -> jax.Array:
+    inputs, labels = data[0][chosen], data[1][chosen]
+    losses, logits, _ = _forward(graph, state.statistics, state.params, (inputs, labels))
+    return jnp.stack([losses, (logits.argmax(axis=1) == labels).astype(losses.dtype)])
