@@ -11,19 +11,20 @@ import numpy as np
 from scipy import special
 
 from relutail.tails import laws
+from relutail.tails.curves import Curves, over_bins
 from relutail.tails.fit import Fit, NotApplicable
 from relutail.tails.profile import Profile, measure
 from relutail.tails.sample import Sample
 
-P = dict(
-    exact=0.3,
-    smooth=0.35,
-    sharp=0.35,
-    ell=2.0,
-    temper=1.0,
-    rates=(0.5, 1, 2),
-    amps=(0.03, 0.1, 0.3, 1.0),
-)
+# A departure either fades like (share of values above)^rate, or is absent above some threshold.
+# These map each choice to its prior weight.
+_RATES = {0.3: 0.3, 0.6: 0.8, 1.0: 1.2, 2.0: 0.7}
+_SIZES = {0.08: 1.0, 0.3: 1.3, 1.0: 0.4}  # in the log of the local index, at the median
+_NO_DEPARTURE, _FADING, _THRESHOLD = 1.0, 0.7, 0.5
+# The true law may be a near neighbour of those tried, so the interval gives the runners-up more
+# than their share, and allows for a bias that the sample is too small to show.
+_TEMPERING = 0.8
+_UNSEEN_BIAS_EXACT, _UNSEEN_BIAS = 0.013, 0.025  # in log α, at 10,000 values
 
 
 @dataclass(frozen=True)
@@ -57,89 +58,106 @@ def average(sample: Sample, k: int | None = None) -> Average | None:
 
 
 def _average(profile: Profile) -> Average:
-    curves = laws.curves(profile.size, tuple(profile.ranks))
+    curves = over_bins(profile.size, tuple(profile.ranks))
     departures, log_prior = _departures(profile)
-    factor = np.linalg.cholesky(departures + profile.covariance())
-    whiten = np.linalg.inv(factor).transpose(0, 2, 1)
+    log_evidence, shift, variance = _posteriors(profile, curves, departures)
+    log_weight = log_evidence + log_prior[:, None] + curves.log_prior
+    log_weight[1:] += np.log([law.prior_if_inexact for law in laws.LAWS])[curves.law]
+    log_alpha = curves.log_alpha + np.einsum("idc,ci->dc", shift, curves.alpha_tangents)
+    unseen = np.append(_UNSEEN_BIAS_EXACT, np.full(len(departures) - 1, _UNSEEN_BIAS))
+    variance += unseen[:, None] ** 2 * (profile.ranks[-1] / 10_000) ** -0.7
 
-    # Each of these is (departures, curves, bins), and then (departures, curves).
-    r = (profile.log_index - curves.mean) @ whiten
-    s, t = curves.tangents[:, 0] @ whiten, curves.tangents[:, 1] @ whiten
-    ss, st, tt, sr, tr = 1 + _dot(s, s), _dot(s, t), 1 + _dot(t, t), _dot(s, r), _dot(t, r)
-    determinant = ss * tt - st**2
-    u, v = (tt * sr - st * tr) / determinant, (ss * tr - st * sr) / determinant
-    misfit = _dot(r, r) - u * sr - v * tr
-    log_volume = np.log(np.diagonal(factor, axis1=1, axis2=2)).sum(axis=1)
-    log_weight = (log_prior - log_volume)[:, None] + curves.log_prior
-    log_weight -= (misfit + np.log(determinant)) / 2
-
-    p, q = curves.alpha_tangents.T
-    log_alpha = curves.log_alpha + p * u + q * v
-    variance = (p**2 * tt - 2 * p * q * st + q**2 * ss) / determinant
-
-    power = np.array([law.power_tail for law in laws.LAWS])[curves.law]
+    power = curves.law < len(laws.POWER_TAILED)
     for_power, for_rivals = (np.where(side, log_weight, -np.inf) for side in (power, ~power))
-    low, middle, high = np.exp(_quantiles(for_power, log_alpha, variance))
+    (alpha,) = np.exp(_quantiles([0.5], for_power, log_alpha, variance))
+    low, high = np.exp(_quantiles([0.025, 0.975], for_power * _TEMPERING, log_alpha, variance))
+
     departure, best = np.unravel_index(np.argmax(for_power), for_power.shape)
-    shift = np.array([u[departure, best], v[departure, best]])
-    close = np.diagonal(departures[departure]) < 0.1**2
-    bins = max(1, np.count_nonzero(close))
+    bins = max(1, np.count_nonzero(np.diagonal(departures[departure]) < 0.1**2))
     rise = -np.diff(profile.depth)[:bins][::-1]
-    index = np.exp(curves.mean[best] + shift @ curves.tangents[best])[:bins][::-1]
+    index = np.exp(curves.mean[best] + shift[:, departure, best] @ curves.tangents[best])
     return Average(
-        alpha=float(middle),
-        alpha_low=float(low),
-        alpha_high=float(high),
+        alpha=float(alpha),
+        alpha_low=float(min(low, alpha)),
+        alpha_high=float(max(high, alpha)),
         log_odds=_total(for_power) - _total(for_rivals),
         law=laws.LAWS[curves.law[best]].name,
         rival=laws.LAWS[curves.law[np.argmax(for_rivals.max(axis=0))]].name,
         holds_to=int(profile.ranks[bins]),
-        curve=np.cumsum([np.append(0, rise / index), np.append(0, -rise)], axis=1),
+        curve=np.cumsum([np.append(0, rise / index[:bins][::-1]), np.append(0, -rise)], axis=1),
     )
 
 
-def _dot(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    return np.einsum("dcb,dcb->dc", a, b)
+def _posteriors(
+    profile: Profile, curves: Curves, departures: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each departure and curve: the log evidence, the posterior mean of the curve's two
+    tangent coordinates, and the posterior variance of log α."""
+    factor = np.linalg.cholesky(departures + profile.covariance())
+    # The residual r and the tangents s and t; then all their products, once whitened.
+    vectors = np.stack([profile.log_index - curves.mean, *curves.tangents.swapaxes(0, 1)])
+    products = np.empty((3, 3, len(departures), len(curves.law)))
+    for place, whiten in enumerate(np.linalg.inv(factor)):
+        white = vectors @ whiten.T
+        for i in range(3):
+            products[i, i:, place] = np.einsum("cb,jcb->jc", white[i], white[i:])
+    (rr, sr, tr), (_, ss, st), (_, _, tt) = products
+    ss, tt = ss + 1, tt + 1
+    determinant = ss * tt - st**2
+    u, v = (tt * sr - st * tr) / determinant, (ss * tr - st * sr) / determinant
+    log_volume = np.log(np.diagonal(factor, axis1=1, axis2=2)).sum(axis=1, keepdims=True)
+    log_evidence = -log_volume - (rr - u * sr - v * tr + np.log(determinant)) / 2
+    p, q = curves.alpha_tangents.T
+    return log_evidence, np.stack([u, v]), (p**2 * tt - 2 * p * q * st + q**2 * ss) / determinant
+
+
+def _departures(profile: Profile) -> tuple[np.ndarray, np.ndarray]:
+    """The covariance of each way in which the body may leave the law, and its log prior.
+
+    The first is no departure at all.
+    """
+    at = profile.log_odds
+    gaps = np.abs(np.subtract.outer(at, at)) / 2
+    wander = (1 + (1 + gaps) * np.exp(-gaps)) / 2  # half a constant, half a Matérn process
+    covariances, priors = [0 * wander], [_NO_DEPARTURE]
+    for rate, rate_prior in _RATES.items():
+        fade = (2 * special.expit(at)) ** rate
+        for size, size_prior in _SIZES.items():
+            covariances.append(size**2 * np.outer(fade, fade) * wander)
+            share = rate_prior / sum(_RATES.values()) * size_prior / sum(_SIZES.values())
+            priors.append(_FADING * share)
+    thresholds = at[-3:1:-2]
+    for threshold in thresholds:
+        beyond = np.maximum(at - threshold, 0)
+        walk, roughness = np.minimum.outer(beyond, beyond), np.diag(np.minimum(beyond, 1))
+        covariances.append(0.3**2 * walk + 0.06**2 * roughness)
+        priors.append(_THRESHOLD / len(thresholds))
+    return np.array(covariances), np.log(priors)
 
 
 def _total(log_weight: np.ndarray) -> float:
     top = log_weight.max()
-    return float(top + np.log(np.exp(log_weight - top).sum()))
+    return float(top + np.log(np.exp(log_weight[log_weight > top - 20] - top).sum()))
 
 
-def _departures(profile: Profile) -> tuple[np.ndarray, np.ndarray]:
-    """The covariance of each way in which the body may leave the law, and its log prior."""
-    at = profile.log_odds
-    gaps = np.abs(np.subtract.outer(at, at)) * np.sqrt(3) / P["ell"]
-    smooth = (1 + gaps) * np.exp(-gaps)
-    share = special.expit(at)
-    fading = []
-    for rate in P["rates"]:
-        for size in P["amps"]:
-            amplitude = size * (2 * share) ** rate
-            fading.append(np.outer(amplitude, amplitude) * smooth)
-    sharp = []
-    for first in range(len(at) - 2, 2, -2):
-        beyond = np.maximum(at - at[first - 1], 0)
-        sharp.append(
-            0.3**2 * (np.minimum.outer(beyond, beyond) * 2 + np.diag(np.minimum(beyond, 1)) * 0.3)
-        )
-    groups = [([0 * smooth], P["exact"]), (fading, P["smooth"]), (sharp, P["sharp"])]
-    return (
-        np.array([each for group, _ in groups for each in group]),
-        np.log([prior / len(group) for group, prior in groups for _ in group]),
-    )
-
-
-def _quantiles(log_weight: np.ndarray, mean: np.ndarray, variance: np.ndarray) -> np.ndarray:
-    """The 2.5%, 50% and 97.5% points of a mixture of normal laws."""
-    kept = log_weight > log_weight.max() - 11
+def _quantiles(
+    levels: list[float], log_weight: np.ndarray, mean: np.ndarray, variance: np.ndarray
+) -> np.ndarray:
+    """Quantiles of a mixture of normal laws, by Newton's method kept inside a bracket."""
+    kept = log_weight > log_weight.max() - 10
     weight = np.exp(log_weight[kept] - log_weight.max())
-    mean, spread = mean[kept], np.sqrt(variance[kept])
-    levels = np.array([0.025, 0.5, 0.975]) * weight.sum()
-    low, high = np.full(3, (mean - 3 * spread).min()), np.full(3, (mean + 3 * spread).max())
-    for _ in range(18):
-        middle = (low + high) / 2
-        under = special.ndtr((middle[:, None] - mean) / spread) @ weight < levels
-        low, high = np.where(under, middle, low), np.where(under, high, middle)
-    return (low + high) / 2
+    weight, mean, spread = weight / weight.sum(), mean[kept], np.sqrt(variance[kept])
+    low = np.full(len(levels), (mean - 3 * spread).min())
+    high = np.full(len(levels), (mean + 3 * spread).max())
+    centre = weight @ mean
+    x = centre + special.ndtri(levels) * np.sqrt(weight @ (spread**2 + (mean - centre) ** 2))
+    for _ in range(40):
+        z = (x[:, None] - mean) / spread
+        miss = special.ndtr(z) @ weight - levels
+        if np.abs(miss).max() < 1e-8:
+            break
+        low, high = np.where(miss < 0, x, low), np.where(miss < 0, high, x)
+        density = np.exp(-(z**2) / 2) @ (weight / spread) / np.sqrt(2 * np.pi)
+        x = x - miss / np.maximum(density, 1e-12)
+        x = np.where((low <= x) & (x <= high), x, (low + high) / 2)
+    return x

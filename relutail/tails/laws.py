@@ -1,44 +1,99 @@
-"""The laws that a sample's profile is compared with: some with a power tail, and their rivals.
+"""The laws that a sample is compared with: some with a power tail, and their lighter rivals.
 
-A law is its log-quantile at depth h = −log P(X > x), over a grid of one or two parameters.
-To add one, add an entry to `LAWS`.
+A law is its log-quantile at depth h = −log P(|X| > x), over a grid of up to two parameters.
+To add one, write that function and add an entry to `LAWS`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache
 
 import numpy as np
 from scipy import special
 
 from relutail.tails import stable_law
-from relutail.tails.profile import expected_depth
 
 Array = np.ndarray
-# The spread of a grid point's tangent, in cells: neighbours overlap into a smooth prior.
-_CELL_SPREAD = 0.55
 
 
 @dataclass(frozen=True)
 class Law:
-    """`log_quantile(h, a, b)` broadcasts over the grids `a` and `b`.
+    """`log_quantile(h, *grids)` broadcasts over the grids.
 
-    Unless `tied`, the law may be raised to any power, and a power tail's log-quantile has slope 1
-    far out. If `tied`, it may not, and for a power tail `a` is α.
+    A law that is not `tied` has at most one grid and may be raised to any power; if it has a power
+    tail, its log-quantile has slope 1 far out. If a `tied` law has one, its first parameter is α.
     """
 
     name: str
-    power_tail: bool
     prior: float
     log_quantile: Callable[..., Array]
-    a: Array | float = 1.0
-    b: Array | float = 1.0
+    grids: tuple[Array, ...] = ()
     tied: bool = False
+    prior_if_inexact: float = 1.0  # a factor, where the body departs from the law
 
 
-def _stable(h: Array, alpha: Array, skew: Array) -> Array:
-    tables = [[stable_law.log_quantile(h, a, s) for s in skew.flat] for a in alpha.flat]
-    return np.array(tables) / alpha
+def _pareto(h: Array) -> Array:
+    return h
+
+
+def _burr(h: Array, speed: Array) -> Array:
+    """`speed` is −ρ, the second-order parameter."""
+    return np.log(np.expm1(speed * h)) / speed
+
+
+def _frechet(h: Array) -> Array:
+    return -np.log(-np.log1p(-np.exp(-h)))
+
+
+def _inverse_gamma(h: Array, shape: Array) -> Array:
+    return -shape * np.log(special.gammaincinv(shape, np.exp(-h)))
+
+
+def _log_gamma(h: Array, shape: Array) -> Array:
+    return special.gammainccinv(shape, np.exp(-h))
+
+
+def _student(h: Array, alpha: Array) -> Array:
+    return np.log(-special.stdtrit(alpha, np.exp(-h) / 2))
+
+
+def _off_centre_student(h: Array, alpha: Array, centre: Array) -> Array:
+    tables = [_off_centre_table(a, c) for a in alpha.flat for c in centre.flat]
+    return _inverted(h, tables).reshape(alpha.size, centre.size, -1) / alpha
+
+
+@cache
+def _off_centre_table(alpha: float, centre: float) -> tuple[Array, Array]:
+    x = np.exp(np.sinh(np.linspace(-2.3, 2.6, 120))) * (1 + centre)
+    survival = special.stdtr(alpha, centre - x) + special.stdtr(alpha, -centre - x)
+    return -np.log(survival), alpha * np.log(x)
+
+
+def _stable(h: Array, alpha: Array, skew: Array | float = 0.0) -> Array:
+    tables = [stable_law.table(a, s) for a in alpha.flat for s in np.ravel(skew)]
+    return _inverted(h, tables).reshape(alpha.size, np.size(skew), -1) / alpha
+
+
+def _pareto_times_lognormal(h: Array, spread: Array) -> Array:
+    """The logarithm is an exponential plus a normal variable."""
+    z, spread = np.linspace(-3, 9, 300), spread[..., 0]
+    log_survival = np.logaddexp(
+        special.log_ndtr(-z), spread * (spread / 2 - z) + special.log_ndtr(z - spread)
+    )
+    return _inverted(h, zip(-log_survival, spread * z, strict=True))
+
+
+def _pareto_times_gaussian(h: Array, alpha: Array) -> Array:
+    """The slash law. Stationary SGD iterates are close to it: Gaussian, with a Pareto scale."""
+    x, alpha = np.geomspace(0.02, 9, 200), alpha[..., 0]
+    shape = (alpha + 1) / 2
+    moment = 2 ** (alpha / 2) * special.gamma(shape) * special.gammainc(shape, x**2 / 2)
+    survival = 2 * special.ndtr(-x) + moment / np.sqrt(np.pi) / x**alpha
+    return _inverted(h, zip(-np.log(survival), alpha * np.log(x), strict=True))
+
+
+def _shifted_pareto(h: Array, alpha: Array, start: Array) -> Array:
+    return _generalised_pareto(h, 1 / alpha, start)
 
 
 def _generalised_pareto(h: Array, xi: Array, start: Array) -> Array:
@@ -46,140 +101,78 @@ def _generalised_pareto(h: Array, xi: Array, start: Array) -> Array:
     return np.log(start + h * special.exprel(xi * h))
 
 
-def _cut_off_pareto(h: Array, rate: Array, _: Array) -> Array:
-    """Solves h = u + rate · (eᵘ − 1), for P(X > x) = exp(−rate · (x − 1)) / x."""
+def _exponential(h: Array, start: Array | float = 0.0) -> Array:
+    return np.log(start + h)
+
+
+def _gaussian(h: Array) -> Array:
+    return np.log(-special.ndtri(np.exp(-h) / 2))
+
+
+def _off_centre_gaussian(h: Array, centre: Array) -> Array:
+    centre = centre[..., 0]
+    x = np.linspace(np.maximum(centre - 3, 0.02), centre + 7, 300, axis=1)[..., 0]
+    survival = special.ndtr(centre - x) + special.ndtr(-centre - x)
+    return _inverted(h, zip(-np.log(survival), np.log(x), strict=True))
+
+
+def _lognormal(h: Array, unseen_depth: Array | float = 0.0) -> Array:
+    """With `unseen_depth`, only the values above some threshold were recorded."""
+    return -special.ndtri_exp(-h - unseen_depth)
+
+
+def _shifted_lognormal(h: Array, spread: Array, start: Array) -> Array:
+    return np.log(start + np.exp(spread * _lognormal(h)))
+
+
+def _gamma(h: Array, shape: Array) -> Array:
+    """Its powers include the χ laws, and so the norms of Gaussian vectors."""
+    return np.log(special.gammainccinv(shape, np.exp(-h))) * np.sqrt(shape)
+
+
+def _cut_off_pareto(h: Array, rate: Array) -> Array:
+    """P(X > x) = exp(−rate · (x − 1)) / x."""
     return np.log(special.wrightomega(h + rate + np.log(rate)))
 
 
+def _inverted(h: Array, tables: Iterable[tuple[Array, Array]]) -> Array:
+    """The level at depth `h` in each table of depths and levels; beyond it, the slope is 1."""
+    return np.array([[np.interp(h, depths, levels - depths) + h] for depths, levels in tables])
+
+
+_grid = np.geomspace
 _STABLE_ALPHAS = np.concatenate([np.linspace(0.3, 1.7, 15), [1.77, 1.83, 1.88, 1.92, 1.95]])
-_STARTS = np.geomspace(0.02, 3000, 14)
+_SKEWS = np.array([0.2, 0.6, 1])
+_CENTRES = np.array([0.5, 0.9, 1.4, 2, 2.8, 4])
+_STARTS = _grid(0.02, 3000, 14)
+_BOUNDED_XI = np.array([-1.0, -0.8, -0.6, -0.45, -0.3, -0.2, -0.12, -0.06])
 
-LAWS = (
-    Law("Pareto", True, 8, lambda h, a, b: h * a),
-    Law("Burr", True, 2, lambda h, a, b: np.log(np.expm1(a * h)) / a, np.geomspace(0.25, 4, 17)),
-    Law("Fréchet", True, 1, lambda h, a, b: -np.log(-np.log1p(-np.exp(-h))) * a),
-    Law(
-        "inverse gamma",
-        True,
-        1,
-        lambda h, a, b: -a * np.log(special.gammaincinv(a, np.exp(-h))),
-        np.geomspace(0.4, 5, 13),
-    ),
-    Law(
-        "log-gamma",
-        True,
-        1,
-        lambda h, a, b: special.gammainccinv(a, np.exp(-h)),
-        np.geomspace(0.4, 5, 17),
-    ),
-    Law(
-        "Student t",
-        True,
-        2,
-        lambda h, a, b: np.log(-special.stdtrit(a, np.exp(-h) / 2)),
-        np.geomspace(0.3, 10, 25),
-        tied=True,
-    ),
-    Law("stable", True, 1, _stable, _STABLE_ALPHAS, 0.0, tied=True),
-    Law("skewed stable", True, 0.5, _stable, _STABLE_ALPHAS, np.array([0.2, 0.6, 1]), tied=True),
-    Law(
-        "shifted Pareto",
-        True,
-        1,
-        lambda h, a, b: _generalised_pareto(h, 1 / a, b),
-        np.geomspace(0.3, 10, 13),
-        _STARTS,
-        tied=True,
-    ),
-    Law("lognormal", False, 4, lambda h, a, b: -special.ndtri_exp(-h) * a),
-    Law(
-        "lognormal",  # seen only above a threshold
-        False,
-        1,
-        lambda h, a, b: -special.ndtri_exp(-h - a),
-        np.geomspace(0.03, 4, 9),
-    ),
-    Law(
-        "lognormal",  # shifted
-        False,
-        1,
-        lambda h, a, b: np.log(b + np.exp(-a * special.ndtri_exp(-h))),
-        np.geomspace(0.3, 2.5, 7),
-        np.geomspace(0.1, 30, 6),
-        tied=True,
-    ),
-    Law(
-        "Weibull-type",  # the generalised gamma laws: Gaussian, exponential, Weibull, χ
-        False,
-        4,
-        lambda h, a, b: np.log(special.gammainccinv(a, np.exp(-h))) * np.sqrt(a),
-        np.geomspace(0.25, 250, 22),
-    ),
-    Law("cut-off power law", False, 1, _cut_off_pareto, np.geomspace(0.01, 3, 12)),
-    Law(
-        "exponential or bounded",
-        False,
-        2,
-        _generalised_pareto,
-        np.array([-1.0, -0.8, -0.6, -0.45, -0.3, -0.2, -0.12, -0.06]),
-        _STARTS[::2],
-        tied=True,
-    ),
-    Law("exponential", False, 1, lambda h, a, b: np.log(a + h), _STARTS, tied=True),
+POWER_TAILED = (
+    Law("Pareto", 6, _pareto),
+    Law("Burr", 2, _burr, (_grid(0.25, 4, 17),)),
+    Law("Fréchet", 2, _frechet),
+    Law("inverse gamma", 1, _inverse_gamma, (_grid(0.4, 5, 13),)),
+    Law("log-gamma", 1, _log_gamma, (_grid(0.4, 5, 17),)),
+    Law("Pareto × lognormal", 1.5, _pareto_times_lognormal, (_grid(0.15, 2, 11),)),
+    Law("Pareto × Gaussian", 2, _pareto_times_gaussian, (_grid(0.5, 4.5, 10),)),
+    Law("shifted Pareto", 1, _shifted_pareto, (_grid(0.3, 10, 12), _STARTS), True),
+    Law("Student t", 2, _student, (_grid(0.3, 10, 25),), True),
+    Law("Student t", 1, _off_centre_student, (_grid(0.7, 8, 9), _CENTRES), True),
+    # A stable law's α lies below all that a sample shows, which only an exact fit can justify.
+    Law("stable", 1, _stable, (_STABLE_ALPHAS,), True, prior_if_inexact=0.1),
+    Law("stable", 0.7, _stable, (_STABLE_ALPHAS, _SKEWS), True, prior_if_inexact=0.1),
 )
-
-
-@dataclass(frozen=True)
-class Curves:
-    """Every grid point of every law, as a Gaussian prior on the profile.
-
-    With u a standard normal pair, the log local index is `mean + u @ tangents`, and log α is
-    `log_alpha + u @ alpha_tangents`.
-    """
-
-    law: Array  # (curves,) places in LAWS
-    log_prior: Array  # (curves,)
-    mean: Array  # (curves, bins)
-    tangents: Array  # (curves, 2, bins)
-    log_alpha: Array  # (curves,)
-    alpha_tangents: Array  # (curves, 2)
-
-
-@lru_cache(maxsize=8)
-def curves(size: int, ranks: tuple[int, ...]) -> Curves:
-    """The laws' curves over the bins between `ranks`. Samples without ties share them."""
-    depth = expected_depth(size, np.array(ranks))
-    parts = [_law_curves(place, law, depth) for place, law in enumerate(LAWS)]
-    return Curves(*map(np.concatenate, zip(*parts, strict=True)))
-
-
-def _law_curves(place: int, law: Law, depth: Array) -> tuple[Array, ...]:
-    a, b = np.reshape(law.a, (-1, 1, 1)), np.reshape(law.b, (1, -1, 1))
-    run = np.maximum(-np.diff(law.log_quantile(depth, a, b)), 1e-300)
-    # log α rides along as one more bin, so that it gets the same tangents.
-    log_alpha = np.broadcast_to(
-        np.log(a) if law.tied and law.power_tail else 0, (a.size, b.size, 1)
-    )
-    mean = np.concatenate([np.log(-np.diff(depth) / run), log_alpha], axis=-1)
-    tangents = [_tangent(mean, 0), _tangent(mean, 1)]
-    if not law.tied:
-        # Power tails have α near 2, within a factor of 10 or so. A rival's scale is anything.
-        mean += np.log(2)
-        tangents[1] = np.full_like(mean, 1.2 if law.power_tail else 2.0)
-    count = a.size * b.size
-    mean, stacked = mean.reshape(count, -1), np.stack(tangents, axis=2).reshape(count, 2, -1)
-    log_prior = np.full(count, np.log(law.prior / count))
-    return (
-        np.full(count, place),
-        log_prior,
-        mean[:, :-1],
-        stacked[..., :-1],
-        mean[:, -1],
-        stacked[..., -1],
-    )
-
-
-def _tangent(mean: Array, axis: int) -> Array:
-    if mean.shape[axis] == 1:
-        return np.zeros_like(mean)
-    return _CELL_SPREAD * np.gradient(mean, axis=axis)
+RIVALS = (
+    Law("lognormal", 6, _lognormal),
+    Law("lognormal", 2, _lognormal, (_grid(0.03, 4, 9),)),
+    Law("lognormal", 3, _shifted_lognormal, (_grid(0.3, 2.5, 7), _grid(0.1, 30, 6)), True),
+    Law("Gaussian", 2, _gaussian, (), True),
+    Law("Gaussian", 3, _off_centre_gaussian, (_grid(0.7, 300, 20),), True),
+    Law("exponential", 1, _exponential, (), True),
+    Law("exponential", 2, _exponential, (_STARTS,), True),
+    Law("Weibull", 2, _exponential),
+    Law("gamma-type", 5, _gamma, (_grid(0.25, 250, 22),)),
+    Law("a cut-off power law", 2, _cut_off_pareto, (_grid(0.01, 3, 12),)),
+    Law("a bounded law", 2, _generalised_pareto, (_BOUNDED_XI, _STARTS[::2]), True),
+)
+LAWS = POWER_TAILED + RIVALS

@@ -28,6 +28,7 @@ class Profile:
     ranks: np.ndarray  # (bins + 1,) the number of values above each edge
     log_index: np.ndarray  # (bins,) unbiased for the log of the local index
     variance: np.ndarray  # (bins,)
+    coarseness: np.ndarray  # (bins,) the log gap between tied values at the lower edge, or 0
 
     @property
     def depth(self) -> np.ndarray:
@@ -50,7 +51,8 @@ class Profile:
         mixing = np.eye(len(width)) - slope[:, None] * below * width
         deepest = special.polygamma(1, [self.ranks[-1] + 1, self.size + 1]) @ [1, -1]
         covariance = (mixing * self.variance) @ mixing.T + deepest * np.outer(slope, slope)
-        return covariance + _NOISE_FLOOR**2 * np.eye(len(width))
+        # Small counts are not a continuous law rounded: the two differ by the square of the gap.
+        return covariance + np.diag(_NOISE_FLOOR**2 + self.coarseness**4)
 
     def _slope(self) -> np.ndarray:
         """d log_index / d depth, from a smoothed curve."""
@@ -91,7 +93,10 @@ def measure(sample: Sample, k: int | None = None) -> Profile | None:
     # The run is a weighted sum of exponentials: very nearly a gamma variable of this shape.
     shape = rise**2 / -np.diff(special.polygamma(1, edges + 1))
     log_index = np.log(rise / run) + special.digamma(shape) - np.log(shape)
-    return Profile(size, edges, log_index, special.polygamma(1, shape))
+    lower = edges[1:]
+    tied = sample.log_threshold(lower) != sample.logs[lower]
+    coarseness = np.where(tied, np.minimum(sample.logs[lower - 1] - sample.logs[lower], 1), 0)
+    return Profile(size, edges, log_index, special.polygamma(1, shape), coarseness)
 
 
 def _top_rank(sample: Sample) -> int:

@@ -10,14 +10,9 @@ _PERIOD = 64.0
 _DEEPEST = 19.0  # beyond this depth the tail is Pareto's to the precision of the transform
 
 
-def log_quantile(depth: np.ndarray, alpha: float, skew: float) -> np.ndarray:
-    """α log x, up to a constant, where P(|X| > x) = exp(−depth). `skew` runs from 0 to 1."""
-    depths, levels = _table(alpha, skew)
-    return np.interp(depth, depths, levels - depths) + depth
-
-
 @cache
-def _table(alpha: float, skew: float) -> tuple[np.ndarray, np.ndarray]:
+def table(alpha: float, skew: float) -> tuple[np.ndarray, np.ndarray]:
+    """Depths −log P(|X| > x), and α log x at each up to a constant. `skew` runs from 0 to 1."""
     power, symmetric = _symmetric_transform(alpha)
     # Near α = 1 a fully skewed strictly stable law shrinks to a point; stop short of that.
     angle = np.sqrt(skew) * min(np.pi / 2 * min(alpha, 2 - alpha), 1.25)
