@@ -9,13 +9,26 @@ from relutail.checks import InputError
 _HOMES = {
     "simulate": "relutail.grid",
     "sweep": "relutail.grid",
+    "sweep_dim": "relutail.grid",
+    "sweep_batch": "relutail.grid",
     "estimate": "relutail.tails",
-    "predict": "relutail.theory",
+    "predict": "relutail.forecast",
     "plot": "relutail.plots",
     "load": "relutail.files.results",
 }
 
-__all__ = ["InputError", "estimate", "load", "plot", "predict", "sgn", "simulate", "sweep"]
+__all__ = [
+    "InputError",
+    "estimate",
+    "load",
+    "plot",
+    "predict",
+    "sgn",
+    "simulate",
+    "sweep",
+    "sweep_batch",
+    "sweep_dim",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -2,7 +2,8 @@
 
 import contextlib
 import os
-from typing import Any
+import pickle
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -10,6 +11,7 @@ import psutil
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+T = TypeVar("T")
 _MOST_CPU_DEVICES = 16
 _HEARTBEAT_SECONDS = 15
 _JOIN_SECONDS = 120
@@ -73,9 +75,13 @@ def gather(array: jax.Array) -> np.ndarray:
     return np.asarray(array) if array.is_fully_addressable else _from_all(array, tiled=True)
 
 
-def from_each_process(values: np.ndarray) -> np.ndarray:
-    """Every process's `values`, stacked, with the leader's first."""
-    return _from_all(values, tiled=False) if jax.distributed.is_initialized() else values[None]
+def from_leader(value: T) -> T:
+    """The leader's `value`, on every process."""
+    if not jax.distributed.is_initialized():
+        return value
+    own = np.frombuffer(pickle.dumps(value), np.uint8)
+    size = _from_all(np.int32(len(own)), tiled=False)[0]
+    return pickle.loads(_from_all(np.resize(own, size), tiled=False)[0].tobytes())
 
 
 def _from_all(array: Any, tiled: bool) -> np.ndarray:

@@ -1,9 +1,8 @@
 """The list of commands."""
 
-from importlib import import_module
-from importlib.util import find_spec
-
 import typer
+
+from relutail.cli import estimate, predict, sgn, show, training
 
 app = typer.Typer(
     help="Simulate, measure and predict heavy tails in SGD.",
@@ -13,13 +12,11 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-
-
-@app.callback()
-def _root() -> None:
-    pass
-
-
-for _name in ("estimate", "sgn", "show"):
-    if find_spec(f"relutail.cli.{_name}"):
-        app.command(_name)(getattr(import_module(f"relutail.cli.{_name}"), _name))
+app.command("sweep-dim")(training.sweep_dim)
+app.command("sweep-batch")(training.sweep_batch)
+app.command("sweep")(training.sweep)
+app.command("simulate")(training.simulate)
+app.command("predict")(predict.predict)
+app.command("estimate")(estimate.estimate)
+app.command("sgn")(sgn.sgn)
+app.command("show")(show.show)

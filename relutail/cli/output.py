@@ -40,6 +40,20 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     Console(width=1000).print(table)
 
 
+class Footnotes:
+    """Numbers the notes of a table's rows, so that each sentence is printed once."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[str, int] = {}
+
+    def marks(self, notes: Iterable[str]) -> str:
+        return ",".join(str(self._numbers.setdefault(n, len(self._numbers) + 1)) for n in notes)
+
+    def print(self) -> None:
+        for note, mark in self._numbers.items():
+            say(f"{mark}. {note}")
+
+
 @contextmanager
 def progress(description: str) -> Iterator[Callable[[float, float], None]]:
     """Yields `report(done, total)`: a bar with time left on a terminal, sparse lines in a log."""

@@ -12,8 +12,7 @@ import xarray as xr
 from relutail import tables
 from relutail.cli.output import warn
 from relutail.files.folder import ResultFolder
-from relutail.plots import plot
-from relutail.plots.style import to_png
+from relutail.outputs import save_all
 
 
 def open_folder(
@@ -25,18 +24,15 @@ def open_folder(
     return ResultFolder(out or Path("results", f"{readable}-{digest}"), kind, config, overwrite)
 
 
-def publish(result: xr.Dataset, folder: ResultFolder, as_json: bool) -> None:
+def publish(
+    result: xr.Dataset, folder: ResultFolder, as_json: bool, saved: xr.Dataset | None = None
+) -> None:
+    """Print `result` and save it, or instead `saved` where the folder holds more than was asked."""
     try:
-        save_all(result, folder)
+        save_all(result if saved is None else saved, folder)
     finally:  # a full disk must not also cost the user the sight of the numbers
         print_result(result, as_json)
     warn(f"Saved result.nc, table.csv and figure.png in {folder.path}")
-
-
-def save_all(result: xr.Dataset, folder: ResultFolder) -> None:
-    folder.save(result)
-    folder.write("table.csv", tables.to_csv(result).encode())
-    folder.write("figure.png", to_png(plot(result)))
 
 
 def print_result(result: xr.Dataset, as_json: bool) -> None:

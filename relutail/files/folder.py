@@ -31,7 +31,8 @@ class ResultFolder:
     ) -> None:
         self.path = Path(path)
         self.previous: xr.Dataset | None = None
-        self._kind, self._config, self._overwrite = kind, json.loads(json.dumps(config)), overwrite
+        self.overwrite = overwrite
+        self._kind, self._config = kind, json.loads(json.dumps(config))
         self._lock = filelock.FileLock(self.path / ".lock", blocking=False)
 
     def __enter__(self) -> Self:
@@ -48,7 +49,7 @@ class ResultFolder:
             ) from error
         try:
             check_writable(self.path / RESULT_FILE)
-            self.previous = None if self._overwrite else self._same_run()
+            self.previous = None if self.overwrite else self._same_run()
         except BaseException:
             self._lock.release()
             raise

@@ -144,7 +144,9 @@ def _check_optimizer(optimizer: Any, given: dict[str, Any]) -> None:
             "the step size, such as optimizer=optax.adam."
         )
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
-        raise InputError("optimizer must be an Optax optimiser, or a function of lr that makes one.")
+        raise InputError(
+            "optimizer must be an Optax optimiser, or a function of lr that makes one."
+        )
 
 
 def _magnitude(name: str, value: Any, largest: float = LARGEST) -> float:

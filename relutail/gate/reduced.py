@@ -86,7 +86,9 @@ def observe(state: State) -> tuple[Array, Array]:
     return e1**2 + e2**2 + e3**2, e1
 
 
-def vectors(state: State, origins: Origins, with_last: bool) -> tuple[np.ndarray, np.ndarray | None]:
+def vectors(
+    state: State, origins: Origins, with_last: bool
+) -> tuple[np.ndarray, np.ndarray | None]:
     """The scaled sum and the scaled last error in d dimensions, in a uniformly random frame."""
     e1, e2, e3, s1, s2, s3, s4 = np.float64([*state.error, *state.total])[:, :, None]
     basis = [origins.axis, _unit(_split_start(origins)[1])]

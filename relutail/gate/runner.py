@@ -86,7 +86,11 @@ class _Job:
             state = jax.tree.map(lambda leaf, rows=slab.rows: leaf[rows], self.state)
             average[slab.rows], last = self.engine.vectors(state, slab, with_samples)
             if with_samples:
-                for name, rows in (("last", last), ("start", slab.start), ("teacher", slab.teacher)):
+                for name, rows in (
+                    ("last", last),
+                    ("start", slab.start),
+                    ("teacher", slab.teacher),
+                ):
                     raw[name][slab.rows] = rows
         if with_samples:
             raw["last_scale"] = self.state.exponent * math.log(2)

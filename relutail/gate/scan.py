@@ -33,7 +33,9 @@ def compiled_stretch(program: Program, stride: int, records: int, mesh: Mesh) ->
         def take_step(state: Any, drawn: tuple[Array, Any]) -> tuple[Any, None]:
             number, prepared = drawn
             moved = engine.step(program, p, state, number, prepared, number >= window_opens)
-            return jax.tree.map(lambda new, old: jnp.where(number >= 0, new, old), moved, state), None
+            return jax.tree.map(
+                lambda new, old: jnp.where(number >= 0, new, old), moved, state
+            ), None
 
         def take_stride(state: Any, numbers: Array) -> tuple[Any, Array]:
             state, _ = lax.scan(take_step, state, (numbers, engine.prepare(program, p, numbers)))

@@ -137,7 +137,9 @@ def _by_particles(cell: Cell, lr_guess: float | None) -> dict[str, Any]:
             f"median, {_teacher_norm(cell):.3g}. Set teacher_norm to give all one index."
         )
     if gated_by_label(cell) and cell.inputs != "normal":
-        notes.append("With these inputs α depends on the teacher's direction: this is a random one.")
+        notes.append(
+            "With these inputs α depends on the teacher's direction: this is a random one."
+        )
     if not population.settled:
         notes.append("The particles' directions settle slowly here: the errors may be too small.")
     return found | {"notes": tuple(notes)}

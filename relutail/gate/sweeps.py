@@ -1,0 +1,52 @@
+"""The cells of a sweep, and the paper's two sweeps."""
+
+import itertools
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from relutail.checks import InputError
+from relutail.gate.cell import Cell, make_cell
+from relutail.gate.tasks import RULES
+
+SWEPT = ("algorithm", "lr", "b", "d")
+_MOST_CELLS = 10_000
+_PAPER: dict[str, dict[str, Any]] = {
+    "sweep-dim": {"d": [10, 20, 50, 100, 200, 400, 700, 1000]},
+    "sweep-batch": {"b": [4, 8, 16, 32, 64, 128, 256, 450, 700]},
+}
+_PAPER_MIXTURE: dict[str, dict[str, Any]] = {
+    "sweep-dim": {"d": [2, 4, 8, 20, 50, 100], "lr": 0.001},
+    "sweep-batch": {"b": [4, 8, 16, 32, 64, 128], "d": 8},
+}
+
+
+def paper_sweep(name: str, options: dict[str, Any]) -> dict[str, Any]:
+    """`options`, with the defaults of the sweep `name` where they give nothing."""
+    task = options.get("task")
+    algorithms = ["sgd"] if task == "regression" else list(RULES)
+    defaults = {"algorithm": algorithms} | (_PAPER_MIXTURE if task == "mixture" else _PAPER)[name]
+    return defaults | {key: value for key, value in options.items() if value is not None}
+
+
+def is_list(value: Any) -> bool:
+    return (
+        isinstance(value, Iterable) and not isinstance(value, str) and getattr(value, "ndim", 1) > 0
+    )
+
+
+def make_cells(options: dict[str, Any]) -> list[Cell]:
+    """Every distinct combination of the swept options, each checked."""
+    lists = [_values(name, options.get(name)) for name in SWEPT]
+    if (count := math.prod(map(len, lists))) > _MOST_CELLS:
+        raise InputError(f"That is {count:,} cells, and a sweep takes at most {_MOST_CELLS:,}.")
+    combinations = (dict(zip(SWEPT, values, strict=True)) for values in itertools.product(*lists))
+    return list(dict.fromkeys(make_cell(**options | swept) for swept in combinations))
+
+
+def _values(name: str, given: Any) -> list[Any]:
+    values = given.tolist() if hasattr(given, "tolist") else given
+    values = list(values) if is_list(values) else [values]
+    if not values:
+        raise InputError(f"{name} has no values. Give at least one.")
+    return values

@@ -1,0 +1,1 @@
+"""From a cell's replicas to its row: estimates, verdict, convergence curve and notes."""
