@@ -1,5 +1,6 @@
 """The seeded samples of the tail benchmarks. `alpha` is None where there is no power tail."""
 
+import math
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -119,7 +120,7 @@ def zipf(alpha: float) -> Draw:
     return lambda rng, n: rng.zipf(alpha + 1, n).astype(float)
 
 
-# Power tails that are not among the laws which `auto` compares the sample with.
+# Further power tails, on which the priors of `auto` were chosen.
 OTHER = [
     *family("Dagum", dagum, (1, 0.4), (2, 3), (3.5, 0.6)),
     *family("Fisher F", fisher, 1, 2, 3),
@@ -130,6 +131,73 @@ OTHER = [
     *family("Student t + 2", off_centre_student, 1, 2, 3),
     *family("Kesten", kesten, 1, 2, 3),
     *family("Zipf", zipf, 0.6, 1, 1.8),
+]
+
+
+def shifted_pareto(alpha: float) -> Draw:
+    return lambda rng, n: pareto(alpha)(rng, n) + 100
+
+
+# Other parameters, among them the hard ones: a shift, skew, and slow convergence.
+VARIED = [
+    *family("Pareto", pareto, 0.2, 3, 8),
+    *family("Pareto + 100", shifted_pareto, 0.8, 1.5, 3),
+    *family("Fréchet", frechet, 0.5, 2.5, 5),
+    *family("Student t", student, 0.6, 2.2, 4),
+    *family("Burr", burr, (0.5, -0.7), (3, -0.5), (5, -1.5)),
+    *family("Burr, ρ = −0.25", burr, (0.7, -0.25), (1.5, -0.25), (3, -0.25)),
+    *family("stable", stable, 0.5, 1.15, 1.9),
+    *family("skewed stable", stable, (0.6, 1), (1.3, 0.5), (1.7, -1)),
+    *family("log-gamma", log_gamma, (0.5, 0.5), (1.5, 4), (5, 2)),
+]
+
+
+def hall(alpha: float) -> Draw:
+    return lambda rng, n: pareto(alpha)(rng, n) ** rng.choice([1, 2 / 3], n, p=[0.7, 0.3])
+
+
+def pareto_sum(alpha: float) -> Draw:
+    return lambda rng, n: sum(pareto(alpha)(rng, n) for _ in range(4))
+
+
+def pareto_uniform(alpha: float) -> Draw:
+    return lambda rng, n: pareto(alpha)(rng, n) * rng.uniform(size=n)
+
+
+def extreme_value(alpha: float) -> Draw:
+    return lambda rng, n: alpha * (frechet(alpha)(rng, n) - 1)
+
+
+def lopsided_student(alpha: float) -> Draw:
+    return lambda rng, n: np.abs(rng.standard_t(alpha, n)) * rng.choice([-1, 2], n)
+
+
+def arch(alpha: float) -> Draw:
+    """The stationary law of ARCH(1), with the coefficient that gives this α."""
+    moment = 2 ** (alpha / 2) * math.gamma((alpha + 1) / 2) / math.sqrt(math.pi)
+
+    def draw(rng: np.random.Generator, n: int) -> np.ndarray:
+        x = np.zeros(n)
+        for _ in range(60):
+            x = np.sqrt(1 + moment ** (-2 / alpha) * x**2) * rng.normal(size=n)
+        return x
+
+    return draw
+
+
+def yule_simon(alpha: float) -> Draw:
+    return lambda rng, n: np.ceil(rng.exponential(size=n) / -np.log1p(-1 / pareto(alpha)(rng, n)))
+
+
+# Power tails that `auto` does not know, and that played no part in its design.
+UNKNOWN = [
+    *family("Hall", hall, 0.7, 1.5, 3),
+    *family("sum of 4 Paretos", pareto_sum, 0.7, 1.5, 2.5),
+    *family("Pareto × uniform", pareto_uniform, 1, 2, 4),
+    *family("extreme value", extreme_value, 1, 2, 3),
+    *family("lopsided t", lopsided_student, 1, 2, 3),
+    *family("ARCH(1)", arch, 1, 2, 3),
+    *family("Yule-Simon", yule_simon, 0.8, 1.3, 2),
 ]
 
 LIGHT = [
@@ -146,3 +214,11 @@ LIGHT = [
     Case("Gumbel", "", None, lambda rng, n: rng.gumbel(3, 1, n)),
     Case("geometric", "", None, lambda rng, n: rng.geometric(0.1, n).astype(float)),
 ]
+
+SUITES = {
+    "standard": STANDARD,
+    "varied": VARIED,
+    "design": OTHER,
+    "unknown": UNKNOWN,
+    "light": LIGHT,
+}

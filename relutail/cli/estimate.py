@@ -85,4 +85,4 @@ def display(result: "xr.Dataset") -> None:
     for name, fit in fits.items():
         if fit["note"] and fit["note"] not in found["notes"]:
             say(f"{name}: {fit['note']}")
-    say("stable and block-sum hold for stable laws only. Only auto's interval allows for bias.")
+    say("stable and block-sum hold for stable laws only. Only auto allows for bias.")

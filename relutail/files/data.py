@@ -21,6 +21,7 @@ from relutail.tails.sample import MAX_VALUES
 
 MAX_BYTES = 10**9
 _HEAD_LINES, _HEAD_CHARACTERS = 500, 200_000
+_ZIP = b"PK\x03\x04"
 _CHUNK = 50_000
 _TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
 
@@ -39,7 +40,7 @@ def read(
     if decimal is not None and decimal not in DECIMAL_MARKS:
         raise InputError(f"decimal must be . or , and not {quoted(decimal)}.")
     content = _content(file)
-    if content.startswith((np.lib.format.MAGIC_PREFIX, b"PK\x03\x04")):
+    if content.startswith((np.lib.format.MAGIC_PREFIX, _ZIP)):
         return _read_arrays(content, column)
     if vectors and column is not None:
         raise InputError("--vectors reads every numeric column. Leave out --column, or --vectors.")
@@ -69,9 +70,9 @@ def _content(file: str) -> bytes:
 
 def _read_arrays(content: bytes, column: str | None) -> Data:
     try:
+        if content.startswith(_ZIP):
+            return _from_archive(zipfile.ZipFile(io.BytesIO(content)), column)
         loaded = np.load(io.BytesIO(content), allow_pickle=False)
-        if isinstance(loaded, np.lib.npyio.NpzFile):
-            return _from_archive(loaded, column)
     except InputError:
         raise
     except (ValueError, OSError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
@@ -89,15 +90,15 @@ def _read_arrays(content: bytes, column: str | None) -> Data:
     return Data(loaded[:, _choose([str(place + 1) for place in places], places, column)], column)
 
 
-def _from_archive(archive: np.lib.npyio.NpzFile, column: str | None) -> Data:
-    members = [member for member in archive.zip.infolist() if member.filename.endswith(".npy")]
+def _from_archive(archive: zipfile.ZipFile, column: str | None) -> Data:
+    members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
     if not members:
         raise InputError("The file is a zip archive or a workbook. Save the numbers as CSV.")
     names = [member.filename.removesuffix(".npy") for member in members]
     place = _choose(names, list(range(len(names))), column, "array")
     if members[place].file_size > MAX_BYTES:
         raise InputError(f"The limit is {MAX_BYTES / 1e9:g} GB of data, once it is unpacked.")
-    return Data(archive[names[place]], names[place])
+    return Data(np.lib.format.read_array(archive.open(members[place])), names[place])
 
 
 def _choose(names: list[str], numeric: list[int], column: str | None, what: str = "column") -> int:
@@ -182,14 +183,22 @@ def _choose_in_table(layout: Layout, column: str | None) -> int:
 
 
 def _data_rows(lines: Iterator[str], layout: Layout) -> Iterator[Row]:
-    """The rows below the header, each as wide as it. Blank rows are left out."""
+    """The rows below the header, each as wide as it.
+
+    Blank rows are left out, but inside a single column they are how an empty cell is saved.
+    """
     width = len(layout.names)
+    blank: list[Row] = []
     for line, cells in data_layout.split(lines, layout.separator):
         if line < layout.first_line:
             continue
-        # A lone "" is how a table of one column writes an empty cell.
         if not "".join(cells).strip() and (width, cells) != (1, [""]):
+            if width == 1:
+                blank.append((line, [""]))
             continue
+        if blank:
+            yield from blank
+            blank.clear()
         if len(cells) != width:
             shifted = layout.separator == data_layout.SPACES or "".join(cells[width:]).strip()
             if shifted:

@@ -11,6 +11,7 @@ from relutail.checks import InputError
 from relutail.files.data_numbers import is_number, is_text, quoted
 
 WHOLE_LINE, SPACES = "\x1f", " "  # no table holds the first, so it splits nothing
+_COMMENT = "\x1e"  # stands in for a comment, to keep the line numbers
 _MOST_LINES_ABOVE = 50
 _HOLDS_A_NUMBER = re.compile(r"(?<![\w.])\d|^#")
 
@@ -30,16 +31,16 @@ def split(lines: Iterable[str], separator: str) -> Iterator[Row]:
     if separator == SPACES:
         lines = (line.replace("\t", " ").strip() for line in lines)
     elif separator == WHOLE_LINE:
-        lines = (line.rstrip(",;\t\r\n") for line in lines)
-    # Comments are blanked, and not removed, to keep the line numbers.
-    lines = ("" if line.startswith(("# ", "```")) else line for line in lines)
+        lines = (line.rstrip(",; \t\r\n") for line in lines)
+    lines = (_COMMENT if line.startswith(("# ", "```")) else line for line in lines)
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=False)
     line = 1
     try:
         for cells in reader:
             if reader.line_num > line + _MOST_LINES_ABOVE:
                 raise csv.Error("a quotation mark is not closed")
-            yield line, cells
+            if cells != [_COMMENT]:
+                yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:
         raise InputError(f"Line {line} cannot be read: {error}. Check its quotes.") from None
@@ -67,7 +68,9 @@ def find(head: list[str], column: str | None, decimal: str | None) -> Layout:
     names = [name.strip() for name in names] or [""] * width
     labels = [name or str(place) for place, name in enumerate(names, 1)]
     numeric = [place for place in numeric if place < len(labels)]
-    return Layout(separator, rows[start][0], labels, numeric, lines_above)
+    return Layout(
+        separator, rows[start - 1][0] + 1 if start else rows[0][0], labels, numeric, lines_above
+    )
 
 
 def same_name(a: str, b: str) -> bool:

@@ -44,7 +44,7 @@ def _draw_survival(ax: Axes, result: xr.Dataset, found: dict[str, Any]) -> None:
         ax.set_ylim(bottom=float(result["survival"].min()) / 2, top=1.5)
     if found["threshold"] is not None and ax.get_xscale() == "log":
         ax.axvline(found["threshold"], color=GREY, linestyle=":", label="threshold")
-    ax.legend(frameon=False, loc="lower left")
+    ax.legend(loc="lower left", framealpha=0.9, edgecolor="none")
 
 
 def _draw_hill(ax: Axes, result: xr.Dataset, found: dict[str, Any]) -> None:
@@ -64,4 +64,4 @@ def _draw_hill(ax: Axes, result: xr.Dataset, found: dict[str, Any]) -> None:
     if found["k"] is not None:
         ax.axvline(found["k"], color=GREY, linestyle=":")
     ax.set_ylim(0, top)
-    ax.legend(frameon=False, loc="lower left")
+    ax.legend(loc="lower right", framealpha=0.9, edgecolor="none")

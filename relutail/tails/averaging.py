@@ -33,8 +33,7 @@ class Average:
     alpha_low: float
     alpha_high: float
     log_odds: float  # for a power tail against the rivals
-    law: str  # the likeliest law with a power tail
-    rival: str  # and without
+    rival: str  # the likeliest law without one
     holds_to: int  # the number of largest values that follow the likeliest power-tailed law
     curve: np.ndarray  # (2, points) its log x and log survival, from the least of those values
 
@@ -48,7 +47,7 @@ def fit(sample: Sample, k: int | None) -> Fit:
 
 def as_fit(sample: Sample, found: Average) -> Fit:
     k = found.holds_to
-    return Fit(found.alpha, found.alpha_low, found.alpha_high, k, sample.threshold(k))
+    return Fit(found.alpha, found.alpha_low, found.alpha_high, k, float(sample.threshold(k)))
 
 
 def average(sample: Sample, k: int | None = None) -> Average | None:
@@ -73,7 +72,7 @@ def _average(profile: Profile) -> Average:
     low, high = np.exp(_quantiles([0.025, 0.975], for_power * _TEMPERING, log_alpha, variance))
 
     departure, best = np.unravel_index(np.argmax(for_power), for_power.shape)
-    bins = max(1, np.count_nonzero(np.diagonal(departures[departure]) < 0.1**2))
+    bins = max(1, int(np.sum(np.diagonal(departures[departure]) < 0.1**2)))
     rise = -np.diff(profile.depth)[:bins][::-1]
     index = np.exp(curves.mean[best] + shift[:, departure, best] @ curves.tangents[best])
     return Average(
@@ -81,7 +80,6 @@ def _average(profile: Profile) -> Average:
         alpha_low=float(min(low, alpha)),
         alpha_high=float(max(high, alpha)),
         log_odds=_total(for_power) - _total(for_rivals),
-        law=laws.LAWS[curves.law[best]].name,
         rival=laws.LAWS[curves.law[np.argmax(for_rivals.max(axis=0))]].name,
         holds_to=int(profile.ranks[bins]),
         curve=np.cumsum([np.append(0, rise / index[:bins][::-1]), np.append(0, -rise)], axis=1),

@@ -34,7 +34,12 @@ def build(found: "Estimate", sample: Sample, average: Average | None, k: int | N
     variables |= _survival(sample) | _hill_plot(sample)
     variables |= _fitted_curve(sample, found.method, fits[found.method], average)
     digest = hashlib.sha256(np.ascontiguousarray(sample.rows).data).hexdigest()
-    config = {"method": found.method, "k": k, "tail": found.tail, "data_sha256": digest}
+    config: dict[str, Any] = {
+        "method": found.method,
+        "k": k,
+        "tail": found.tail,
+        "data_sha256": digest,
+    }
     config |= {"shape": list(sample.rows.shape), "dropped": found.dropped}
     return stamp(xr.Dataset(variables, {"estimator": list(fits)}), "estimate", config, "cpu")
 

@@ -124,7 +124,7 @@ def _nearest_cut(sample: Sample, k: int) -> int:
     size = len(sample.magnitudes)
     if k >= size:
         raise checks.InputError(
-            f"k must be below {size:,}, the number of values other than zero in the tail; not {k:,}."
+            f"k must be below {size:,}, the number of nonzero values in the tail; not {k:,}."
         )
     cuts = sample.cuts[sample.cuts >= sample.clipped + 2]
     if len(cuts) == 0:

@@ -10,10 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special
 
-from relutail.tails.sample import FEWEST_VALUES, Sample
+from relutail.tails.sample import FEWEST_CUTS, FEWEST_VALUES, Sample
 
 _SMALLEST_BIN = 3
-_FEWEST_BINS = 5
 _BIN_GROWTH = 0.33  # in the log-odds of the rank
 _DEEPEST = 0.95
 # No law fits to better than this, however large the sample.
@@ -77,7 +76,7 @@ def measure(sample: Sample, k: int | None = None) -> Profile | None:
     if size - sample.clipped < FEWEST_VALUES or len(sample.cuts) == 0:
         return None
     deepest = _DEEPEST * size if k is None else k
-    ranks = [sample.cuts[0] if sample.clipped else _top_rank(sample)]
+    ranks = [0 if sample.cuts[0] == 1 else sample.cuts[0]]  # the largest value, unless it is tied
     while ranks[-1] < deepest:
         share = (ranks[-1] + 1) / (size + 1)
         wanted = size * special.expit(special.logit(share) + _BIN_GROWTH)
@@ -85,7 +84,7 @@ def measure(sample: Sample, k: int | None = None) -> Profile | None:
         if place == len(sample.cuts) or (k is not None and sample.cuts[place] > k):
             break
         ranks.append(sample.cuts[place])
-    if len(ranks) <= _FEWEST_BINS:
+    if len(ranks) <= FEWEST_CUTS:
         return None
     edges = np.array(ranks)
     rise = -np.diff(expected_depth(size, edges))
@@ -93,12 +92,5 @@ def measure(sample: Sample, k: int | None = None) -> Profile | None:
     # The run is a weighted sum of exponentials: very nearly a gamma variable of this shape.
     shape = rise**2 / -np.diff(special.polygamma(1, edges + 1))
     log_index = np.log(rise / run) + special.digamma(shape) - np.log(shape)
-    lower = edges[1:]
-    tied = sample.log_threshold(lower) != sample.logs[lower]
-    coarseness = np.where(tied, np.minimum(sample.logs[lower - 1] - sample.logs[lower], 1), 0)
+    coarseness = np.minimum(sample.coarseness(edges[1:]), 1)
     return Profile(size, edges, log_index, special.polygamma(1, shape), coarseness)
-
-
-def _top_rank(sample: Sample) -> int:
-    """0, the largest value itself, unless it is tied."""
-    return 0 if sample.cuts[0] == 1 else int(sample.cuts[0])

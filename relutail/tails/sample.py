@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from fractions import Fraction
 from functools import cached_property
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 from relutail.checks import InputError
 
 TAILS = ("both", "right", "left")
-FEWEST_VALUES = 30
+FEWEST_VALUES, FEWEST_CUTS = 30, 5
 MAX_VALUES = 100_000_000
 # Values this close, in log, are one value: a change of unit must not make or break a tie.
 _SAME = 1e-11
@@ -36,45 +37,46 @@ class Sample:
         cuts = np.flatnonzero(self.logs[:-1] - self.logs[1:] > _SAME) + 1
         return cuts[cuts >= self.clipped]
 
-    def log_threshold(self, k: np.ndarray) -> np.ndarray:
-        """The threshold under the k largest, in the units of `logs`, for k among `cuts`.
+    def tied(self, k: np.ndarray | int) -> np.ndarray:
+        """Whether the value that follows the k largest is repeated."""
+        after = np.minimum(k + 1, len(self.logs) - 1)
+        return (after > k) & (self.logs[k] - self.logs[after] <= _SAME)
 
-        That is the next value. If that value is tied, it stands for an interval that was
-        rounded to it, and the threshold is the upper end of that interval.
+    def coarseness(self, k: np.ndarray) -> np.ndarray:
+        """The log gap under the k largest where it is due to rounding, and otherwise 0."""
+        return self.tied(k) * (self.logs[k - 1] - self.logs[k])
+
+    def threshold(self, k: np.ndarray | int) -> np.ndarray:
+        """The threshold under the k largest, for k among `cuts`: the next value.
+
+        If that value is tied, it stands for an interval that was rounded to it, and the threshold
+        is the upper end of that interval.
         """
-        below = self.logs[k]
-        last = len(self.logs) - 1
-        tied = (k < last) & (below - self.logs[np.minimum(k + 1, last)] <= _SAME)
-        midway = np.logaddexp(self.logs[k - 1], below) - math.log(2)
-        return np.where(tied, midway, below)
+        above, below = self.magnitudes[k - 1], self.magnitudes[k]
+        return np.where(self.tied(k), below + (above - below) / 2, below)
 
-    def threshold(self, k: int) -> float:
-        """The same threshold, in the data's own unit."""
-        above_next = self.log_threshold(np.array([k]))[0] - self.logs[k]
-        return float(self.magnitudes[k] * math.exp(above_next))
+    def log_threshold(self, k: np.ndarray) -> np.ndarray:
+        """The same, in the units of `logs`."""
+        return np.log(self.threshold(k)) - np.log(self.magnitudes[:1])
 
     @cached_property
     def step(self) -> float | None:
-        """The step of which all magnitudes are multiples, if there is one."""
+        """The largest step of which all magnitudes are multiples, the least at most 10⁶ of it."""
         if len(self.cuts) == 0:
             return None
-        distinct = self.magnitudes[np.append(0, self.cuts)]
-        step = float(distinct[-1])
-        # Euclid's algorithm, on the multiples small enough to show a remainder.
-        while distinct[-1] / step < 1e6:
-            remainder = _remainder(distinct[-100:], step) or _remainder(distinct, step)
-            if not remainder:
-                return step
-            step = float(distinct[-1] / np.round(distinct[-1] / (step * remainder)))
-        return None
-
-
-def _remainder(descending: np.ndarray, step: float) -> float:
-    """How many steps off the grid lies the smallest value that is off it, or 0."""
-    multiples = descending[descending / 1e7 < step] / step
-    misfit = np.abs(multiples - np.round(multiples))
-    wrong = misfit[misfit > 1e-6 * np.minimum(multiples, 1e4)]
-    return float(wrong[-1]) if len(wrong) else 0.0
+        least = self.magnitudes[-1]
+        # A larger ratio has too few digits left to show a remainder.
+        ratios = self.magnitudes[self.magnitudes / 1e8 < least][::-1] / least
+        steps = 1
+        while True:
+            multiples = ratios * steps
+            off_grid = np.abs(multiples - np.round(multiples)) > 1e-13 * multiples
+            if not off_grid.any():
+                return float(least / steps) if ratios[-1] > 1 + _SAME else None
+            first = Fraction(multiples[np.argmax(off_grid)]).limit_denominator(10**6 // steps)
+            if first.denominator == 1:
+                return None
+            steps *= first.denominator
 
 
 def prepare(x: Any, tail: str) -> Sample:

@@ -10,13 +10,14 @@ import numpy as np
 from scipy import special
 
 from relutail.tails.fit import Z95, Fit, NotApplicable, reciprocal
-from relutail.tails.sample import Sample
+from relutail.tails.sample import FEWEST_CUTS, Sample
 
 Path = tuple[np.ndarray, np.ndarray]
 Estimator = Callable[[Sample, np.ndarray], Path]
 
 _FEWEST = 15
-_AGREEMENT = 2.5  # standard errors
+_AGREEMENT = 3  # standard errors
+_COARSE = 0.2  # the gap between 5 and 6 is just finer
 _GPD_POINTS = 1500
 
 
@@ -65,8 +66,7 @@ def gpd(sample: Sample, k: np.ndarray) -> Path:
 
     The law starts at the least of the k values, as its likelihood has it, unless that is rounded.
     """
-    start = sample.log_threshold(k)
-    start = np.where(start == sample.logs[k], sample.logs[k - 1], start)
+    start = np.where(sample.tied(k), sample.log_threshold(k), sample.logs[k - 1])
     xi = np.array([_gpd_shape(sample.logs[:top], u) for top, u in zip(k, start, strict=True)])
     return xi, np.maximum(1 + xi, 0.5) / np.sqrt(k)
 
@@ -111,7 +111,7 @@ def fit(estimator: Estimator, sample: Sample, k: int | None) -> Fit:
         reciprocal(high),
         reciprocal(low),
         int(chosen[0]),
-        sample.threshold(int(chosen[0])),
+        float(sample.threshold(chosen)[0]),
         None if xi > 0 else f"Its shape ξ = {xi:.2f} is not positive: no power tail.",
     )
 
@@ -119,7 +119,7 @@ def fit(estimator: Estimator, sample: Sample, k: int | None) -> Fit:
 def candidates(sample: Sample, count: int) -> np.ndarray:
     """Up to `count` values of k, spread evenly in log, that split no tie."""
     cuts = sample.cuts[np.searchsorted(sample.cuts, sample.clipped + _FEWEST) :]
-    if len(cuts) == 0:
+    if len(cuts) < FEWEST_CUTS:
         raise NotApplicable("there are too few distinct values to choose a threshold")
     places = np.searchsorted(cuts, np.geomspace(cuts[0], cuts[-1], count).round())
     return np.unique(cuts[places])
@@ -128,14 +128,19 @@ def candidates(sample: Sample, count: int) -> np.ndarray:
 def _automatic_k(estimator: Estimator, sample: Sample) -> int:
     """Lepski's rule: go down while the estimate agrees with all those from fewer values.
 
-    A bias is detected only once it is a few standard errors, so step back to a third of that k.
+    A bias is detected only once it is a few standard errors, so step back to a fifth of that k.
     """
     k = candidates(sample, 30)
+    # Estimates from a handful of values are too skewed to overrule the rest.
+    k = k[k >= min(sample.clipped + np.sqrt(k[-1]) / 2, k[-1])]
+    # Formulas for continuous laws fail on small counts.
+    k = k[(sample.coarseness(k) < _COARSE) | (k == k[0])]
     xi, error = estimator(sample, k)
-    apart = np.abs(xi[:, None] - xi) > _AGREEMENT * np.maximum(error[:, None], error)
-    # The very first estimates are too noisy, and too skewed, to overrule the rest.
-    apart[:, k < min(3 * k[0], k[-1] // 10)] = False
-    failed = np.flatnonzero(np.tril(apart).any(axis=1))
+    seen = k - sample.clipped
+    spread = error[:, None] * np.sqrt(np.abs(seen[:, None] / seen - 1))
+    apart = np.abs(xi[:, None] - xi) > _AGREEMENT * spread
+    # Near neighbours differ by chance more often than their normal approximation says.
+    failed = np.flatnonzero((apart & (2 * seen <= seen[:, None])).any(axis=1))
     if len(failed) == 0:
         return int(k[-1])
-    return int(k[np.searchsorted(k, k[failed[0]] / 3)])
+    return int(k[np.searchsorted(seen, seen[failed[0]] / 5)])

@@ -48,9 +48,10 @@ def _fitted(average: Average) -> tuple[str, str]:
             f"is favoured by {odds}"
         )
     side = "for" if average.log_odds > 0 else "against"
+    balance = "about even" if odds == "1 to 1" else f"only {odds} {side} a power tail"
     return INCONCLUSIVE, (
         f"this sample cannot tell a power tail from a lighter one, such as {average.rival}: "
-        f"the odds are only {odds} {side} a power tail"
+        f"the odds are {balance}"
     )
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from relutail.tails.block_sum import block_sum
 from relutail.tails.fit import Z95, Fit, NotApplicable
-from relutail.tails.sample import FEWEST_VALUES, Sample
+from relutail.tails.sample import FEWEST_CUTS, FEWEST_VALUES, Sample
 
 _FREQUENCIES = 10
 _SLAB = 2**14
@@ -66,13 +66,11 @@ def block_sums(sample: Sample) -> Fit:
     found = block_sum(_canonical(rows), orderings=orderings)
     if math.isnan(found.alpha):
         raise NotApplicable("some blocks sum to exactly 0")
-    drifts = found.drift > max(_VISIBLE_DRIFT, 10 / len(rows))
-    return Fit(
-        *(None if math.isnan(v) else v for v in (found.alpha, found.alpha_low, found.alpha_high)),
-        note=f"The mean is not 0, which pulls it towards 1; centred, it is {found.alpha_centred:.2f}."
-        if drifts
-        else None,
-    )
+    note = None
+    if found.drift > max(_VISIBLE_DRIFT, 10 / len(rows)):
+        note = f"The mean is not 0, which pulls it towards 1. Centred: {found.alpha_centred:.2f}."
+    high = None if math.isnan(found.alpha_high) else found.alpha_high
+    return Fit(found.alpha, found.alpha_low, high, note=note)
 
 
 def _usable(sample: Sample) -> np.ndarray:
@@ -80,7 +78,7 @@ def _usable(sample: Sample) -> np.ndarray:
         raise NotApplicable("it needs both tails")
     if sample.clipped:
         raise NotApplicable("it does not allow for clipped values")
-    if len(sample.cuts) < FEWEST_VALUES // 6 or len(sample.magnitudes) < FEWEST_VALUES:
+    if len(sample.cuts) < FEWEST_CUTS or len(sample.magnitudes) < FEWEST_VALUES:
         raise NotApplicable("there are too few distinct values")
     return sample.rows
 
@@ -89,10 +87,7 @@ def _canonical(rows: np.ndarray) -> np.ndarray:
     """The rows other than zero, in an order that forgets the order and the sign they came with."""
     rows = rows.reshape(len(rows), -1)
     rows = rows[rows.any(axis=1)]
-    if rows.shape[1] == 1:
-        ordered = np.sort(rows, axis=0)
-    else:
-        ordered = rows[np.lexsort(rows.T)]
+    ordered = np.sort(rows, axis=0) if rows.shape[1] == 1 else rows[np.lexsort(rows.T)]
     # Negating the rows reverses that order, so pick one of the two directions by its values.
     mirrored = -ordered[::-1]
     first = np.argmax(ordered.ravel() != mirrored.ravel())

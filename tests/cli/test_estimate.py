@@ -1,0 +1,93 @@
+import csv
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+import relutail
+from relutail.cli.app import app
+from relutail.plots.style import to_png
+from relutail.tails.methods import METHODS
+
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "estimate-v1" / "result.nc"
+X = np.random.default_rng(0).standard_t(2, 3000)
+
+
+def run(*arguments, **options):
+    done = CliRunner().invoke(app, [str(each) for each in arguments], **options)
+    assert done.exit_code == 0, done.exception
+    return done
+
+
+def test_json_csv_show_and_python_agree(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("[red]$x^$.csv").write_text("=[b]\x1b,y\n" + "".join(f"{v},1\n" for v in [*X, ""]))
+    done = run("estimate", "[red]$x^$.csv", "--column", "=[b]\x1b", "--json")
+    document, expected = json.loads(done.stdout), relutail.estimate([*X, None])
+    for name in ("n", "method", "alpha", "alpha_low", "alpha_high", "verdict", "reason", "dropped"):
+        assert document[name] == getattr(expected, name)
+    assert document["estimates"] == {name: vars(fit) for name, fit in expected.estimates.items()}
+
+    (folder,) = Path("results").iterdir()
+    rows = list(csv.DictReader((folder / "table.csv").read_text().splitlines()))
+    assert [row["method"] for row in rows] == list(METHODS)
+    assert float(rows[0]["alpha"]) == expected.alpha
+    assert (folder / "figure.png").read_bytes().startswith(b"\x89PNG")
+    assert run("show", folder, "--json").stdout == done.stdout
+
+
+def test_standard_input_and_options(tmp_path):
+    options = ["--method", "hill", "--k", 100, "--tail", "left", "--out", tmp_path]
+    done = run("estimate", "-", *options, input="\n".join(map(str, X)))
+    alpha = relutail.estimate(X, "hill", 100, "left").alpha
+    assert f"α = {alpha:.3f}" in done.stdout.splitlines()[0]
+
+
+def test_help_names_every_method():
+    text = "".join(run("estimate", "--help").stdout.split())
+    assert all(method in text for method in METHODS)
+
+
+def test_a_bad_file_exits_with_status_2_and_leaves_nothing(tmp_path):
+    done = subprocess.run(
+        [sys.executable, "-m", "relutail", "estimate", "-"],
+        input="1\n2\nthree\n",
+        capture_output=True,
+        text=True,
+        cwd=tmp_path,
+    )
+    assert (done.returncode, done.stdout, list(tmp_path.iterdir())) == (2, "", [])
+    assert done.stderr.startswith("Error: There is text among the numbers: line 3")
+
+
+@pytest.mark.parametrize("method", ["auto", "hill"])
+def test_the_fitted_curve_follows_the_sample(method):
+    result = relutail.estimate(X, method).to_dataset()
+    x, fitted = result["fit_x"].values, result["fit_survival"].values
+    expected = fitted * len(X)
+    counts = (np.abs(X) > x[:, None]).sum(axis=1)
+    assert len(x) > 1
+    assert (np.abs(counts - expected) < 3.5 * np.sqrt(expected) + 1).all()
+
+
+@pytest.mark.parametrize("x", [np.zeros(50), [1.0, 2.0], 1e-300 * X, 1000 + np.tanh(X)])
+@pytest.mark.filterwarnings("error")
+def test_odd_samples_are_drawn_with_the_verdict_as_title(x):
+    found = relutail.estimate(x)
+    figure = relutail.plot(found)
+    assert figure.get_suptitle().startswith(found.verdict)
+    assert to_png(figure, dpi=30)
+
+
+def test_a_result_of_format_1_opens_whole(tmp_path):
+    document = json.loads(run("show", FIXTURE, "--json", "--out", tmp_path).stdout)
+    assert (document["n"], document["dropped"], document["verdict"]) == (3000, 1, "power-law")
+    assert document["estimates"]["hill"]["k"] == 200
+    assert document["estimates"]["hill"]["alpha"] == pytest.approx(
+        1 / np.log(np.sort(np.abs(X))[-200:] / np.sort(np.abs(X))[-201]).mean()
+    )
+    assert (tmp_path / "figure.png").exists()

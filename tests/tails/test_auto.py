@@ -1,0 +1,83 @@
+"""The automatic estimate and the verdict, on small versions of the benchmark's samples."""
+
+import numpy as np
+import pytest
+
+from experiments import tail_accuracy, tail_laws
+from experiments.tail_laws import LIGHT, STANDARD, UNKNOWN, Case
+from relutail import estimate
+from relutail.tails.profile import measure
+from relutail.tails.sample import prepare
+
+
+def pooled(cases, n, samples):
+    parts = [tail_accuracy.measure(case, n, samples, None) for case in cases]
+    return tail_accuracy.summarise(parts, beside_rival=False)
+
+
+def least_share(target, count):
+    """The share of `count` trials that a true rate of `target` exceeds, by 3 standard errors."""
+    return target - 3 * np.sqrt(target * (1 - target) / count)
+
+
+def test_the_profile_is_unbiased_and_has_the_noise_that_it_claims():
+    rng, repeats = np.random.default_rng(0), 400
+    profiles = [measure(prepare(tail_laws.pareto(2)(rng, 1000), "both")) for _ in range(repeats)]
+    z = np.array([(each.log_index - np.log(2)) / np.sqrt(each.variance) for each in profiles])
+    assert np.abs(z.mean(axis=0)).max() < 4 / np.sqrt(repeats)
+    assert z.var() == pytest.approx(1, abs=4 * np.sqrt(3 / z.size))
+
+
+def test_standard_laws_are_estimated_closely_and_covered():
+    found = pooled(STANDARD, 10_000, 8)
+    assert found["coverage"] > least_share(0.95, 8 * len(STANDARD))
+    # Hill on the top 1,000 of an exact Pareto tail has this median error.
+    assert found["median error"] < 0.6745 / np.sqrt(1000)
+    assert found["power-law"] > 0.85
+    assert found["no-power-law"] < 0.02
+
+
+def test_laws_that_auto_does_not_know_are_covered():
+    assert pooled(UNKNOWN, 10_000, 5)["coverage"] > least_share(0.92, 5 * len(UNKNOWN))
+
+
+@pytest.mark.parametrize(("n", "samples"), [(60, 4), (300_000, 1)])
+def test_small_and_large_samples_are_covered(n, samples):
+    assert pooled(STANDARD, n, samples)["coverage"] > least_share(0.92, samples * len(STANDARD))
+
+
+@pytest.mark.parametrize("alpha", [0.2, 8, 30])
+def test_no_index_is_capped(alpha):
+    found = estimate(tail_laws.pareto(alpha)(np.random.default_rng(0), 10_000))
+    # At α = 30 the sample spans a factor of 1.4, over which it is all but exponential.
+    assert found.verdict == ("power-law" if alpha < 30 else "inconclusive")
+    assert found.alpha == pytest.approx(alpha, rel=3.5 / np.sqrt(10_000))
+    assert found.alpha_high - found.alpha_low < 0.15 * alpha
+
+
+def test_pareto_plus_100_is_covered():
+    cases = tail_laws.family("shifted", tail_laws.shifted_pareto, 0.5, 1, 2, 4)
+    found = pooled(cases, 10_000, 15)
+    assert found["coverage"] >= 0.9
+    assert found["median width"] < 0.4
+
+
+def test_light_tails_are_not_called_power_laws():
+    assert pooled(LIGHT, 10_000, 8)["power-law"] <= 0.02
+    assert pooled(LIGHT[:5], 10_000, 8)["no-power-law"] > 0.9
+
+
+def test_norms_of_a_few_hundred_light_vectors_are_not_called_power_laws():
+    def norms(d, spread):
+        return lambda rng, n: np.sqrt(rng.chisquare(d, n)) * rng.lognormal(0, spread, n)
+
+    cases = [Case("norms", f"{d} {s}", None, norms(d, s)) for d in (3, 100) for s in (0, 0.2, 3)]
+    assert pooled(cases, 625, 15)["power-law"] == 0
+
+
+def test_k_confines_auto_to_the_largest_values():
+    x = np.sort(tail_laws.pareto(2)(np.random.default_rng(0), 5000))
+    spoilt = np.append(x[-1001:], x[:-1001] / 50)
+    found = estimate(x, k=1000)
+    assert found.k <= 1000
+    assert estimate(spoilt, k=1000).estimates["auto"].alpha == pytest.approx(found.alpha)
