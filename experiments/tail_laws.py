@@ -120,20 +120,6 @@ def zipf(alpha: float) -> Draw:
     return lambda rng, n: rng.zipf(alpha + 1, n).astype(float)
 
 
-# Further power tails, on which the priors of `auto` were chosen.
-OTHER = [
-    *family("Dagum", dagum, (1, 0.4), (2, 3), (3.5, 0.6)),
-    *family("Fisher F", fisher, 1, 2, 3),
-    *family("Pareto × lognormal", pareto_lognormal, 0.8, 1.5, 2.5),
-    *family("two Paretos", two_paretos, 0.6, 1.2, 2.5),
-    *family("spliced", spliced, 1, 2, 3),
-    *family("Pareto + noise", noisy_pareto, 1, 2, 3),
-    *family("Student t + 2", off_centre_student, 1, 2, 3),
-    *family("Kesten", kesten, 1, 2, 3),
-    *family("Zipf", zipf, 0.6, 1, 1.8),
-]
-
-
 def shifted_pareto(alpha: float) -> Draw:
     return lambda rng, n: pareto(alpha)(rng, n) + 100
 
@@ -189,8 +175,17 @@ def yule_simon(alpha: float) -> Draw:
     return lambda rng, n: np.ceil(rng.exponential(size=n) / -np.log1p(-1 / pareto(alpha)(rng, n)))
 
 
-# Power tails that `auto` does not know, and that played no part in its design.
-UNKNOWN = [
+# Further power tails, on which the priors of `auto` were chosen.
+DESIGN = [
+    *family("Dagum", dagum, (1, 0.4), (2, 3), (3.5, 0.6)),
+    *family("Fisher F", fisher, 1, 2, 3),
+    *family("Pareto × lognormal", pareto_lognormal, 0.8, 1.5, 2.5),
+    *family("two Paretos", two_paretos, 0.6, 1.2, 2.5),
+    *family("spliced", spliced, 1, 2, 3),
+    *family("Pareto + noise", noisy_pareto, 1, 2, 3),
+    *family("Student t + 2", off_centre_student, 1, 2, 3),
+    *family("Kesten", kesten, 1, 2, 3),
+    *family("Zipf", zipf, 0.6, 1, 1.8),
     *family("Hall", hall, 0.7, 1.5, 3),
     *family("sum of 4 Paretos", pareto_sum, 0.7, 1.5, 2.5),
     *family("Pareto × uniform", pareto_uniform, 1, 2, 4),
@@ -198,6 +193,44 @@ UNKNOWN = [
     *family("lopsided t", lopsided_student, 1, 2, 3),
     *family("ARCH(1)", arch, 1, 2, 3),
     *family("Yule-Simon", yule_simon, 0.8, 1.3, 2),
+]
+
+
+def log_laplace(alpha: float) -> Draw:
+    return lambda rng, n: np.exp(rng.laplace(size=n) / alpha)
+
+
+def outliers(alpha: float) -> Draw:
+    """Gaussian, but for one value in five."""
+    return lambda rng, n: np.where(
+        rng.random(n) < 0.2, 2 * pareto(alpha)(rng, n), rng.normal(size=n)
+    )
+
+
+def noncentral_student(alpha: float) -> Draw:
+    return lambda rng, n: rng.normal(1, 1, n) / np.sqrt(rng.chisquare(alpha, n))
+
+
+def student_norm(alpha: float) -> Draw:
+    return lambda rng, n: np.linalg.norm(rng.standard_t(alpha, (n, 3)), axis=1)
+
+
+def mixed_poisson(alpha: float) -> Draw:
+    return lambda rng, n: rng.poisson(10 * pareto(alpha)(rng, n)) + 1.0
+
+
+def frechet_gamma(alpha: float) -> Draw:
+    return lambda rng, n: frechet(alpha)(rng, n) * rng.gamma(2, size=n)
+
+
+# Power tails that `auto` does not know, first tried after its design was fixed.
+UNKNOWN = [
+    *family("log-Laplace", log_laplace, 0.8, 2, 4),
+    *family("Gaussian with outliers", outliers, 1, 2, 3),
+    *family("noncentral t", noncentral_student, 1, 2, 3),
+    *family("norm of 3 Student t", student_norm, 1, 2, 3),
+    *family("Poisson of Pareto", mixed_poisson, 1, 1.5, 2.5),
+    *family("Fréchet × gamma", frechet_gamma, 0.7, 1.5, 3),
 ]
 
 LIGHT = [
@@ -218,7 +251,7 @@ LIGHT = [
 SUITES = {
     "standard": STANDARD,
     "varied": VARIED,
-    "design": OTHER,
+    "design": DESIGN,
     "unknown": UNKNOWN,
     "light": LIGHT,
 }

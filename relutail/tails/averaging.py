@@ -18,9 +18,9 @@ from relutail.tails.sample import Sample
 
 # A departure either fades like (share of values above)^rate, or is absent above some threshold.
 # These map each choice to its prior weight.
-_RATES = {0.3: 0.3, 0.6: 0.8, 1.0: 1.2, 2.0: 0.7}
+_RATES = {0.3: 0.5, 0.6: 1.0, 1.0: 1.2, 2.0: 0.7}
 _SIZES = {0.08: 1.0, 0.3: 1.3, 1.0: 0.4}  # in the log of the local index, at the median
-_NO_DEPARTURE, _FADING, _THRESHOLD = 1.0, 0.7, 0.5
+_NO_DEPARTURE, _FADING, _THRESHOLD = 1.0, 0.8, 0.4
 # The true law may be a near neighbour of those tried, so the interval gives the runners-up more
 # than their share, and allows for a bias that the sample is too small to show.
 _TEMPERING = 0.8
@@ -124,13 +124,24 @@ def _departures(profile: Profile) -> tuple[np.ndarray, np.ndarray]:
             covariances.append(size**2 * np.outer(fade, fade) * wander)
             share = rate_prior / sum(_RATES.values()) * size_prior / sum(_SIZES.values())
             priors.append(_FADING * share)
-    thresholds = at[-3:1:-2]
-    for threshold in thresholds:
-        beyond = np.maximum(at - threshold, 0)
-        walk, roughness = np.minimum.outer(beyond, beyond), np.diag(np.minimum(beyond, 1))
-        covariances.append(0.3**2 * walk + 0.06**2 * roughness)
-        priors.append(_THRESHOLD / len(thresholds))
+    for body, thresholds in (
+        (_rough_body, at[-3:1:-3]),
+        (_kinked_body, at[-3 : len(at) // 3 : -1]),
+    ):
+        covariances += [body(np.maximum(at - threshold, 0)) for threshold in thresholds]
+        priors += [_THRESHOLD / len(thresholds) for _ in thresholds]
     return np.array(covariances), np.log(priors)
+
+
+def _rough_body(beyond: np.ndarray) -> np.ndarray:
+    """A random walk from the threshold, with bumps. `beyond` is the distance past it."""
+    return 0.3**2 * np.minimum.outer(beyond, beyond) + 0.06**2 * np.diag(beyond > 0)
+
+
+def _kinked_body(beyond: np.ndarray) -> np.ndarray:
+    """A small jump and a turn at the threshold, and then a slope that walks at random."""
+    near, far = np.minimum.outer(beyond, beyond), np.maximum.outer(beyond, beyond)
+    return 0.2**2 * (near > 0) + 0.6**2 * near * far + 0.3**2 * near**2 * (3 * far - near) / 6
 
 
 def _total(log_weight: np.ndarray) -> float:

@@ -47,8 +47,9 @@ def build(found: "Estimate", sample: Sample, average: Average | None, k: int | N
 def _survival(sample: Sample) -> dict[str, Any]:
     """P(|X| ≥ x) at the distinct values, thinned evenly in log rank."""
     size = len(sample.magnitudes)
-    ends = np.append(sample.cuts, size) if size else sample.cuts
-    ranks = _thinned(ends)
+    ranks = _thinned(np.append(sample.cuts, size) if size else sample.cuts)
+    if len(ranks) > 100:  # the least of many may be tiny, and would squeeze the rest aside
+        ranks = ranks[:-1]
     return {
         "survival_x": ("survival_point", sample.magnitudes[ranks - 1]),
         "survival": ("survival_point", ranks / len(sample.rows)),
@@ -75,7 +76,10 @@ def _fitted_curve(sample: Sample, method: str, fit: Fit, average: Average | None
         )
         start = np.log(fit.threshold or sample.threshold(k))
         if method == "auto" and average is not None and average.holds_to == k:
-            log_x, log_survival = start + average.curve[0], average.curve[1]
+            log_x, log_survival = average.curve
+            # The fit is of slopes, so place the curve where it is closest to the values.
+            ranks = np.ceil(k * np.exp(log_survival)).astype(int)
+            log_x = log_x + np.median(np.log(sample.magnitudes[ranks - 1]) - log_x)
         else:
             log_x = np.array([start, np.log(sample.magnitudes[0])])
             log_survival = -fit.alpha * (log_x - start)

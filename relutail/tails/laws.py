@@ -45,6 +45,11 @@ def _frechet(h: Array) -> Array:
     return -np.log(-np.log1p(-np.exp(-h)))
 
 
+def _shifted_frechet(h: Array, alpha: Array, start: Array) -> Array:
+    """The law of maxima, and nearly that of sums of a few positive terms."""
+    return np.log(start + alpha * np.exp(_frechet(h) / alpha))
+
+
 def _inverse_gamma(h: Array, shape: Array) -> Array:
     return -shape * np.log(special.gammaincinv(shape, np.exp(-h)))
 
@@ -156,6 +161,7 @@ POWER_TAILED = (
     Law("Pareto × lognormal", 1.5, _pareto_times_lognormal, (_grid(0.15, 2, 11),)),
     Law("Pareto × Gaussian", 2, _pareto_times_gaussian, (_grid(0.5, 4.5, 10),)),
     Law("shifted Pareto", 1, _shifted_pareto, (_grid(0.3, 10, 12), _STARTS), True),
+    Law("shifted Fréchet", 1, _shifted_frechet, (_grid(0.5, 6, 8), _grid(0.3, 30, 6)), True),
     Law("Student t", 2, _student, (_grid(0.3, 10, 25),), True),
     Law("Student t", 1, _off_centre_student, (_grid(0.7, 8, 9), _CENTRES), True),
     # A stable law's α lies below all that a sample shows, which only an exact fit can justify.
