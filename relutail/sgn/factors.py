@@ -56,8 +56,9 @@ def _product(gradient: Any, made_by: dict[int, core.JaxprEqn]) -> _Product | Non
         return None
     if eqn.primitive.name == "conv_general_dilated":
         return _convolution(eqn)
-    transposed = eqn.primitive.name == "transpose" and tuple(eqn.params["permutation"]) == (1, 0)
-    if transposed:
+    transposed = False
+    while eqn is not None and eqn.primitive.name == "transpose":
+        transposed ^= tuple(eqn.params["permutation"]) == (1, 0)
         eqn = made_by.get(id(eqn.invars[0]))
     if eqn is not None and eqn.primitive.name == "dot_general":
         return _matrix_product(eqn, transposed)

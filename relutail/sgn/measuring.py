@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -26,9 +25,9 @@ _MAX_TABLE_ENTRIES = 2**29  # 2 GiB
 _ROUND_OFF = 1e-5
 _FEWEST_SCALARS = 100
 
-NOT_FINITE = "The gradients are not finite, so their noise cannot be tested."
-CONSTANT = "The gradients are constant to within round-off, so there is no noise to test."
-NO_KURTOSIS = "An example has no gradient apart from its batch, so the kurtosis is undefined."
+NOT_FINITE = "Not tested: the gradients are not finite."
+CONSTANT = "Not tested: the gradients are constant, to within round-off."
+NO_KURTOSIS = "No kurtosis: an example has no gradient apart from its batch."
 
 
 @dataclass(frozen=True)
@@ -45,7 +44,8 @@ class Protocol:
         cls, name: str, sizes: Any, minibatches: Any, directions: Any, method: Any
     ) -> "Protocol":
         """`name` is what the caller knows `sizes` as."""
-        listed = list(sizes) if is_list(sizes) else [sizes]
+        sizes = sizes.tolist() if hasattr(sizes, "tolist") else sizes
+        listed = sizes if is_list(sizes) else [sizes]
         if not listed:
             raise checks.InputError(f"{name} must hold at least one batch size.")
         return cls(
@@ -68,7 +68,7 @@ class Protocol:
 
 
 def is_list(value: Any) -> bool:
-    return isinstance(value, Iterable) and not isinstance(value, str) and np.ndim(value) == 1
+    return isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0
 
 
 @dataclass(frozen=True, repr=False)
@@ -157,7 +157,11 @@ def measure(
 
     *figures, faults = zip(*map(test_size, protocol.sizes), strict=True)
     notes = [fault] if fault else []
-    notes += [f"At b = {b}: {f}" for b, f in zip(protocol.sizes, faults, strict=True) if f]
+    notes += [
+        f"{f[:-1]} (b = {b})."
+        for b, f in zip(protocol.sizes, faults, strict=True)
+        if f and f != fault
+    ]
     shape = protocol.minibatches, protocol.directions
     control = normality(draws.stream("control").standard_normal(shape, np.float32))
     return Probe(

@@ -18,8 +18,9 @@ from relutail.sgn.sketch import Sketch, apply_sketch
 # The block-sum index is taken from this many minibatches: more would not sharpen it.
 FLATTENED_MINIBATCHES = 256
 # Work is cut into pieces that stay in a CPU's cache, or that fill an accelerator.
-_CPU_PIECE_BYTES = 2**25
+_CPU_PIECE_BYTES = 2**24
 _ACCELERATOR_PIECE_BYTES = 2**30
+_IMAGINED_BATCH = 4096  # never computed; large, so that the weights count for little
 
 # Told how many more examples have been sent through backpropagation.
 Advance = Callable[[float], None]
@@ -101,16 +102,13 @@ def _fill(table: Gradients, problem: Problem, sketch: Sketch, start: int, size: 
 
 def example_bytes(problem: Problem) -> int:
     """The memory that backpropagation holds for each example in a batch, roughly."""
-    two, three = (
-        sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(saved))
-        for saved in (_pullback.eval_shape(problem, 2), _pullback.eval_shape(problem, 3))
-    )
-    return max(0, three - two)
+    saved = jax.tree.leaves(_pullback.eval_shape(problem))
+    return sum(array.size * array.dtype.itemsize for array in saved) // _IMAGINED_BATCH
 
 
-@functools.partial(jax.jit, static_argnames="size")
-def _pullback(problem: Problem, size: int) -> Any:
-    batch = problem.batch(jnp.zeros(size, jnp.int32))
+@jax.jit
+def _pullback(problem: Problem) -> Any:
+    batch = problem.batch(jnp.zeros(_IMAGINED_BATCH, jnp.int32))
     return jax.vjp(lambda params: problem.loss(params, batch), problem.params)[1]
 
 

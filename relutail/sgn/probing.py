@@ -120,7 +120,11 @@ def _problem(loss: Loss, params: Any, data: Any, size: int) -> Problem:
     problem = Problem(Partial(_stand_in(loss)), params, data)
     indices = np.arange(size, dtype=np.int32) % problem.examples
     value = loss(params, problem.batch(indices))
-    if not isinstance(value, jax.Array) or value.shape or not jnp.issubdtype(value, jnp.floating):
+    if (
+        not isinstance(value, jax.Array)
+        or value.shape
+        or not jnp.issubdtype(value.dtype, jnp.floating)
+    ):
         kind = (
             f"{value.dtype}{list(value.shape)}" if hasattr(value, "dtype") else type(value).__name__
         )

@@ -62,7 +62,9 @@ class Study:
         every = checks.whole("every", given["every"])
         self._probe_steps = _schedule(self.steps, every)
         b, lr = checks.whole("b", given["b"], 1, MAX_BATCH), checks.positive("lr", given["lr"])
-        self._seed, batch_norm = checks.seed(given["seed"]), bool(given["batch_norm"])
+        self._seed, batch_norm = checks.seed(given["seed"]), given["batch_norm"]
+        if not isinstance(batch_norm, bool):
+            raise InputError(f"batch_norm must be True or False, not {batch_norm!r}.")
         count = (
             None if given["examples"] is None else checks.whole("examples", given["examples"], 2)
         )
@@ -79,7 +81,8 @@ class Study:
         self._protocol.check_examples(len(examples.labels))
         self._trainer = Trainer(model, batch_norm, examples, b, lr, self._seed)
         self._probed = 0
-        self._check_memory(model, max(real_sizes))
+        with jax.default_matmul_precision("highest"):
+            self._check_memory(model, max(real_sizes), batch_norm)
         # All that decides a probe's numbers. `steps` does not, so a run can be made longer.
         self.config = {
             "model": model,
@@ -169,10 +172,10 @@ class Study:
 
         return advance
 
-    def _check_memory(self, model: str, b: int) -> None:
+    def _check_memory(self, model: str, b: int, batch_norm: bool) -> None:
         device = jax.local_devices()[0].memory_stats() or {}
         memory = device.get("bytes_limit", psutil.virtual_memory().total)
-        each = example_bytes(self._trainer.problem(True))
+        each = example_bytes(self._trainer.problem(batch_norm))
         if b * each > memory:
             raise InputError(
                 f"A batch of {b:,} through {model} needs about {b * each / 2**30:,.0f} GiB, and "

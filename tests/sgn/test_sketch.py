@@ -1,0 +1,115 @@
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from jax import lax
+from scipy import stats
+
+from relutail.sgn.factors import Factors, factored_gradient
+from relutail.sgn.normality import normality
+from relutail.sgn.sketch import COORDINATES, apply_sketch, draw_sketch
+
+
+def convolution(stride=1, padding="SAME", layout=("NHWC", "HWIO", "NHWC"), **options):
+    def apply(w, x):
+        strides = (stride, 1, 1)[: x.ndim - 2]
+        return lax.conv_general_dilated(x, w, strides, padding, dimension_numbers=layout, **options)
+
+    return apply
+
+
+LAYERS = {
+    # name: (layer, weight shape, input shape, whether it is factored)
+    "dense": (lambda w, x: x @ w, (7, 5), (1, 7), True),
+    "dense, outputs first": (lambda w, x: x @ w.T, (5, 7), (1, 7), True),
+    "square, on the left": (lambda w, x: w @ x[0], (6, 6), (1, 6), True),
+    "sequence": (lambda w, x: x @ w, (6, 6), (1, 4, 6), True),
+    "tied": (lambda w, x: jnp.tanh(x @ w) @ w.T, (7, 5), (1, 7), False),
+    "embedding": (lambda w, x: w[(x > 0).astype(int)], (2, 5), (1, 7), False),
+    "jitted": (jax.jit(lambda w, x: x @ w), (7, 5), (1, 7), False),
+    "unused": (lambda w, x: x, (7, 5), (1, 7), False),
+    "conv": (convolution(), (3, 2, 4, 5), (1, 8, 7, 4), True),
+    "strided": (convolution(3, "VALID"), (4, 3, 2, 5), (2, 12, 7, 2), True),
+    "dilated": (convolution(2, rhs_dilation=(2, 3)), (3, 2, 4, 5), (1, 9, 9, 4), True),
+    "cropping": (convolution(1, [(-1, 2), (0, -1)]), (3, 3, 2, 2), (1, 8, 8, 2), True),
+    "1-d": (convolution(2, layout=("NCW", "WIO", "NCW")), (3, 4, 5), (1, 4, 9), True),
+    "grouped": (convolution(feature_group_count=2), (3, 3, 2, 4), (1, 6, 6, 4), False),
+    "upsampling": (
+        convolution(1, [(1, 1)] * 2, lhs_dilation=(2, 2)),
+        (3, 3, 2, 4),
+        (1, 4, 4, 2),
+        False,
+    ),
+    "torch order": (convolution(layout=("NCHW", "OIHW", "NCHW")), (3,) * 4, (1, 3, 6, 6), False),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_factors_multiply_to_the_gradient(name):
+    layer, weight_shape, input_shape, factored = LAYERS[name]
+    rng = np.random.default_rng(0)
+    w, x = (rng.standard_normal(shape, np.float32) for shape in (weight_shape, input_shape))
+
+    def loss(w, x):
+        return jnp.sin(layer(w, x)).sum()
+
+    with jax.default_matmul_precision("highest"):
+        both = jax.jit(lambda w, x: (factored_gradient(loss, w, x), jax.grad(loss)(w, x)))
+        (found,), expected = jax.device_get(both(w, x))
+    assert isinstance(found, Factors) == factored
+    whole = (found.inputs @ found.errors).reshape(weight_shape) if factored else found
+    np.testing.assert_allclose(whole, expected, atol=1e-4)
+
+
+@settings(derandomize=True, deadline=None, max_examples=8)
+@given(st.sampled_from([1, 67, 401, 2003]), st.sampled_from([3, 120, 9000]), st.integers(1, 20))
+def test_factors_are_sketched_as_their_product_is(rows, columns, terms):
+    rows = min(rows, 67) if columns > 1000 else rows
+    rng = np.random.default_rng(0)
+    factors = Factors(
+        *(rng.standard_normal(s, np.float32) for s in [(rows, terms), (terms, columns)])
+    )
+    whole = factors.inputs @ factors.errors
+    sketch = draw_sketch([whole.shape], 50, rng)
+    with jax.default_matmul_precision("highest"):
+        both = jax.jit(lambda s, *leaves: [apply_sketch(s, [leaf], 50) for leaf in leaves])
+        (projected, picked), (expected, _) = both(sketch, factors, whole)
+    np.testing.assert_allclose(projected, expected, atol=1e-4 * np.linalg.norm(whole))
+    np.testing.assert_allclose(picked, whole.ravel()[np.asarray(sketch.picks[0])], atol=1e-4)
+    assert len(picked) == min(COORDINATES, whole.size)
+
+
+def test_folded_directions_agree_with_dense_ones():
+    """On noise like a network's: outer products of skewed factors with widely varying size."""
+    rng = np.random.default_rng(0)
+    n, rows, columns, directions = 400, 200, 128, 1000
+    inputs = np.maximum(rng.standard_normal((n, rows, 4), np.float32), 0)
+    errors = rng.standard_normal((n, 4, columns), np.float32) * rng.lognormal(0, 0.25, (n, 1, 1))
+    gradients = (inputs @ errors.astype(np.float32)).reshape(n, -1)
+    sketch = draw_sketch([(rows, columns)], directions, rng)
+    project = jax.jit(jax.vmap(lambda g: apply_sketch(sketch, [g], directions)[0]))
+    folded = np.asarray(project(gradients))
+    dense = gradients @ rng.standard_normal((rows * columns, directions), np.float32)
+
+    def assert_same_mean(ours, theirs):
+        error = math.sqrt((ours.var() + theirs.var()) / directions)
+        assert ours.mean() == pytest.approx(theirs.mean(), abs=4 * error)
+
+    assert 0.2 < normality(dense).anderson_accept < 0.8  # where the tests are most sensitive
+    assert_same_mean(stats.shapiro(folded, axis=0).pvalue, stats.shapiro(dense, axis=0).pvalue)
+    assert_same_mean(stats.kurtosis(folded), stats.kurtosis(dense))
+    # The fold itself, and the one normal vector, each move lengths by about √(2/8192).
+    assert np.mean(folded**2) / np.mean(dense**2) == pytest.approx(1, abs=4 * math.sqrt(4 / 8192))
+
+
+def test_one_coordinate_meets_independent_normal_weights():
+    """Sparse or ±1 directions would fail this, and would change what is tested."""
+    sketch = draw_sketch([(20_000,)], 1000, np.random.default_rng(0))
+    project = jax.jit(jax.vmap(lambda g: apply_sketch(sketch, [g], 1000)[0]))
+    weights = np.asarray(project(np.eye(2, 20_000, 12_345, np.float32)))
+    assert stats.kstest(weights[0], "norm").pvalue > 1e-4
+    assert abs(np.corrcoef(weights)[0, 1]) < 4 / math.sqrt(1000)
