@@ -133,6 +133,9 @@ def _read_table(content: bytes, column: str | None, decimal: str | None, vectors
     def lines() -> io.TextIOWrapper:
         return io.TextIOWrapper(io.BytesIO(content), encoding="utf-8-sig", errors="replace")
 
+    if re.fullmatch(rb"[-+\d.,;eE \t]++\s*", content):  # a list on one line
+        spaced = re.search(rb"\S[; \t]+\S", content)
+        content = re.sub(rb",?[; \t]+" if spaced else rb",", b"\n", content)
     if content.count(b"\n") > MAX_VALUES:
         raise InputError(f"The limit is {MAX_VALUES:,} lines. Pass a random part of the file.")
     layout = data_layout.find(list(_head(lines())), column, decimal)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from relutail.checks import InputError
-from relutail.files.data_numbers import is_number, is_text, quoted
+from relutail.files.data_numbers import is_number, is_text, parse, quoted
 
 WHOLE_LINE, SPACES = "\x1f", " "  # no table holds the first, so it splits nothing
 _COMMENT = "\x1e"  # stands in for a comment, to keep the line numbers
@@ -21,7 +21,7 @@ Row = tuple[int, list[str]]  # the line number, and the cells
 @dataclass(frozen=True)
 class Layout:
     separator: str
-    first_line: int  # of the data
+    first_line: int  # of the data, which may start with blank lines
     names: list[str]  # of every column; its position, from 1, if it has no other
     numeric: list[int]
     lines_above: int  # that hold something, besides the header
@@ -32,7 +32,7 @@ def split(lines: Iterable[str], separator: str) -> Iterator[Row]:
         lines = (line.replace("\t", " ").strip() for line in lines)
     elif separator == WHOLE_LINE:
         lines = (line.rstrip(",; \t\r\n") for line in lines)
-    lines = (_COMMENT if line.startswith(("# ", "```")) else line for line in lines)
+    lines = (_COMMENT if _is_comment(line, separator) else line for line in lines)
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=False)
     line = 1
     try:
@@ -47,7 +47,7 @@ def split(lines: Iterable[str], separator: str) -> Iterator[Row]:
 
 
 def find(head: list[str], column: str | None, decimal: str | None) -> Layout:
-    separator = _separator(head, decimal)
+    separator = _separator(head, column, decimal)
     rows = _filled_rows(head, separator)
     width = _usual_width(rows)
     numeric = [place for place in range(width) if _mostly_numbers(rows, place)]
@@ -59,18 +59,17 @@ def find(head: list[str], column: str | None, decimal: str | None) -> Layout:
         )
     start = _first_data_row(rows, numeric, column)
     above = [cells for _, cells in rows[:start]]
+    first_line = rows[start - 1][0] + 1 if start else rows[0][0]
     # NumPy writes its header as a comment.
     comments = [line[2:] for line in head[: rows[start][0]] if line.startswith("# ")]
     names = _header(above or [cells for _, cells in _filled_rows(comments, separator)], column)
     if len(names) != width and (separator == SPACES or not above or _filled(names) < len(numeric)):
         names = []  # a title
     lines_above = max(len(above) - bool(names), 0)
-    names = [name.strip() for name in names] or [""] * width
+    names = [name.removeprefix("# ").strip() for name in names] or [""] * width
     labels = [name or str(place) for place, name in enumerate(names, 1)]
     numeric = [place for place in numeric if place < len(labels)]
-    return Layout(
-        separator, rows[start - 1][0] + 1 if start else rows[0][0], labels, numeric, lines_above
-    )
+    return Layout(separator, first_line, labels, numeric, lines_above)
 
 
 def same_name(a: str, b: str) -> bool:
@@ -78,22 +77,29 @@ def same_name(a: str, b: str) -> bool:
     return a == b
 
 
-def _separator(head: list[str], decimal: str | None) -> str:
+def _is_comment(line: str, separator: str) -> bool:
+    """A line with cells in it may be a row whose first cell starts with #."""
+    return line.startswith(("# ", "```")) and (separator == SPACES or separator not in line)
+
+
+def _separator(head: list[str], column: str | None, decimal: str | None) -> str:
     for separator in "\t;|":
         if _splits_numbers(_filled_rows(head, separator)):
             return separator
     whole = _filled_rows(head, WHOLE_LINE)
-    if _mostly_numbers(whole, 0) and (decimal or not _is_also_a_table(head, whole)):
-        return WHOLE_LINE
+    if _mostly_numbers(whole, 0):
+        asked = decimal and column is None and parse(whole[-1][1][0], decimal) is not None
+        if asked or not _is_also_a_table(head, whole):
+            return WHOLE_LINE
     # Commas inside space-separated numbers are decimal marks.
     spaced = _filled_rows(head, SPACES)
     if _splits_numbers(spaced) and all(
         _mostly_numbers(spaced, place) for place in range(_usual_width(spaced))
     ):
         return SPACES
-    return (
-        SPACES if not _splits_numbers(_filled_rows(head, ",")) and _splits_numbers(spaced) else ","
-    )
+    if _splits_numbers(spaced) and not _splits_numbers(_filled_rows(head, ",")):
+        return SPACES
+    return ","
 
 
 def _is_also_a_table(head: list[str], whole: list[Row]) -> bool:
@@ -144,22 +150,22 @@ def _mostly_numbers(rows: list[Row], place: int) -> bool:
 
 
 def _first_data_row(rows: list[Row], numeric: list[int], column: str | None) -> int:
-    def held(row: Row) -> list[str]:
-        return [row[1][place] for place in numeric if place < len(row[1])]
-
+    """The place of the row after the titles and headers. Text below that row is an error."""
     top = rows[:_MOST_LINES_ABOVE]
     start = 0
-    for place, row in enumerate(top[:-1]):
-        cells, texts = row[1], sum(map(is_text, held(row)))
-        before = [_filled(earlier[1]) for earlier in top[start:place]]
+    for place, (line, cells) in enumerate(top[:-1]):
         # Details above a header, such as "Rows,300", are narrower than it is.
-        if any(width >= _filled(cells) for width in before):
+        if any(_filled(earlier) >= _filled(cells) for _, earlier in top[start:place]):
             break
-        if start and _filled(top[start - 1][1]) >= _filled(cells):
-            # Below a header, a row of units has no numbers in it; a spoilt row of data has.
-            if texts and not any(_HOLDS_A_NUMBER.search(cell.strip()) for cell in held(row)):
-                start = place + 1
-        elif texts or _names(cells, column):
+        held = [cells[each] for each in numeric if each < len(cells)]
+        heading = any(map(is_text, held))
+        line_above, above = top[start - 1]
+        if heading and start and line_above == line - 1 and _filled(above) == _filled(cells):
+            # Right below what may be the header, this may be a spoilt row of data.
+            wordy = not any(_HOLDS_A_NUMBER.search(cell.strip()) for cell in held)
+            below_title = len(cells) == 1 and not _names(above, column)
+            heading = wordy and (below_title or len(held) > 1)
+        if heading or _names(cells, column):
             start = place + 1
     return start
 
@@ -168,11 +174,11 @@ def _names(cells: list[str], column: str | None) -> bool:
     """Whether `cells` hold the name `column`, and it is not a position."""
     if column is None or (column.isdecimal() and int(column) <= len(cells)):
         return False
-    return any(same_name(cell, column) for cell in cells)
+    return any(same_name(cell.removeprefix("# "), column) for cell in cells)
 
 
 def _header(above: list[list[str]], column: str | None) -> list[str]:
     """The row that names `column`, or else the fullest, and the lowest of those."""
     return max(
-        reversed(above), key=lambda cells: (_filled(cells), _names(cells, column)), default=[]
+        reversed(above), key=lambda cells: (_names(cells, column), _filled(cells)), default=[]
     )

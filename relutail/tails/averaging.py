@@ -93,12 +93,12 @@ def _posteriors(
     tangent coordinates, and the posterior variance of log α."""
     factor = np.linalg.cholesky(departures + profile.covariance())
     # The residual r and the tangents s and t; then all their products, once whitened.
-    vectors = np.stack([profile.log_index - curves.mean, *curves.tangents.swapaxes(0, 1)])
+    vectors = np.array([(profile.log_index - curves.mean).T, *curves.tangents.transpose(1, 2, 0)])
     products = np.empty((3, 3, len(departures), len(curves.law)))
     for place, whiten in enumerate(np.linalg.inv(factor)):
-        white = vectors @ whiten.T
+        white = whiten @ vectors
         for i in range(3):
-            products[i, i:, place] = np.einsum("cb,jcb->jc", white[i], white[i:])
+            products[i, i:, place] = np.einsum("bc,jbc->jc", white[i], white[i:])
     (rr, sr, tr), (_, ss, st), (_, _, tt) = products
     ss, tt = ss + 1, tt + 1
     determinant = ss * tt - st**2

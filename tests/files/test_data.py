@@ -38,6 +38,15 @@ def lines(pattern, values=VALUES, end="\n"):
         (lines("{}", end="\r"), None),
         ("\ufeffloss\n" + lines('"{}"') + "\n\n", None),
         ("loss\n" + lines("{:,}"), None),
+        ("Fire losses\nloss\n" + lines("{}"), None),
+        ("Fire losses\n\nloss in 1980\n" + lines("{}"), None),
+        ("Fires, Denmark\n\ntown,loss\n" + lines("x,{}"), None),
+        ("Fires, Denmark\ntown,loss\n" + lines("x,{}"), "loss"),
+        ("# loss,id\n" + lines("{},{i}"), "loss"),
+        ("tag,loss\n" + lines("# {i},{}"), None),
+        (lines("{}", end=", "), None),
+        (lines("{}", end=",") + "\n", None),
+        (lines("{}", GERMAN, end=";"), None),
         ("loss\n" + lines('"{:,}"'), None),
         ("loss\n" + lines("{}", GERMAN), None),
         ("loss,\n" + lines("{},"), "loss"),
@@ -83,6 +92,8 @@ def test_empty_cells_are_missing_values(read, text):
         ("x\nabout 5\n2\n3\n", {}, "line 2 holds 'about 5'"),
         ("x\n#DIV/0!\n2\n3\n", {}, "line 2 holds '#DIV/0!'"),
         ("x,y\n1,oops\n2,3\n4,5\n6,7\n", {"column": "y"}, "line 2 holds 'oops'"),
+        ("name,y\na,oops\nb,3\nc,5\n", {}, "line 2 holds 'oops'"),
+        ("y\noops\n3\n5\n", {"column": "y"}, "line 2 holds 'oops'"),
         ("1\n2\n1_000\n", {}, "line 3"),
         ("1\n" * 60_000 + "x\n", {}, "line 60001"),
         ("1\n2\n\x1b[31mred\n", {}, r"'\\x1b\[31mred'"),
@@ -119,6 +130,7 @@ def test_bad_or_ambiguous_files_are_refused_with_the_place(read, text, options, 
 def test_decimal_settles_an_ambiguity(read):
     assert read("1,234\n5,678\n", decimal=".").values.ravel().tolist() == [1234, 5678]
     assert read("1,234\n5,678\n", decimal=",").values.ravel().tolist() == [1.234, 5.678]
+    assert read("a,b\n1,5\n2,7\n", column="b", decimal=".").values.ravel().tolist() == [5, 7]
     assert read("1.234\n5.678\n").values.ravel().tolist() == [1.234, 5.678]
 
 
