@@ -34,6 +34,7 @@ class Average:
     alpha_high: float
     log_odds: float  # for a power tail against the rivals
     rival: str  # the likeliest law without one
+    has_outliers: bool
     holds_to: int  # the number of largest values that follow the likeliest power-tailed law
     curve: np.ndarray  # (2, points) its log x and log survival, from the least of those values
 
@@ -81,6 +82,7 @@ def _average(profile: Profile) -> Average:
         alpha_high=float(max(high, alpha)),
         log_odds=_total(for_power) - _total(for_rivals),
         rival=laws.LAWS[curves.law[np.argmax(for_rivals.max(axis=0))]].name,
+        has_outliers=profile.has_outliers,
         holds_to=int(profile.ranks[bins]),
         curve=np.cumsum([np.append(0, rise / index[:bins][::-1]), np.append(0, -rise)], axis=1),
     )

@@ -102,6 +102,8 @@ def estimate(x: Any, method: str = "auto", k: int | None = None, tail: str = "bo
         fit = Fit()
 
     notes = _notes(sample) + ([fit.note] if fit.note else [])
+    if average and average.has_outliers:
+        notes.append("The few largest values stand far apart from the rest. Check them for errors.")
     if used_k != k:
         notes.append(f"k = {k:,} falls inside a tie, so k = {used_k:,} was used.")
     return Estimate(

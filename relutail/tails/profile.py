@@ -39,6 +39,11 @@ class Profile:
         """The log-odds of the share of values above the middle of each bin."""
         return -np.log(np.expm1((self.depth[:-1] + self.depth[1:]) / 2))
 
+    @property
+    def has_outliers(self) -> bool:
+        """Whether the top bin is over 12 times as stretched as the next: chance never does that."""
+        return bool(self.log_index[0] < np.median(self.log_index[1:4]) - 2.5)
+
     def covariance(self) -> np.ndarray:
         """The noise of `log_index` about a law's curve, read at the expected depths.
 

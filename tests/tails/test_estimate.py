@@ -136,6 +136,14 @@ def test_a_pile_up_is_named_and_treated_as_censored(x):
         estimate(x, "gpd")
 
 
+def test_an_outlier_is_pointed_out_and_makes_no_power_law():
+    x = np.random.default_rng(0).normal(size=5000)
+    found = estimate(np.append(x, 1e4))
+    assert found.verdict == "no-power-law"
+    assert "stand far apart" in found.notes[0]
+    assert estimate(x).notes == estimate(draw(0.5)).notes == ()
+
+
 def test_ordinary_ties_at_the_top_are_no_pile_up():
     rng = np.random.default_rng(0)
     for x in (rng.integers(1, 50, 5000), rng.poisson(20, 5000), rng.binomial(12, 0.8, 5000)):
