@@ -21,7 +21,7 @@ from relutail.theory.prediction import Prediction
 _SETTINGS = ("task", "noise", "teacher_norm", "theta", "inputs", "momentum", "seed")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Forecast(Prediction):
     """A Prediction that `relutail.plot` can draw."""
 
@@ -30,6 +30,15 @@ class Forecast(Prediction):
     def to_dataset(self) -> xr.Dataset:
         assert self._request is not None
         return self._request.label([self])
+
+    def __repr__(self) -> str:
+        shown = {name: value for name, value in vars(self).items() if value is not None}
+        lines = [
+            f"{name:27}{f'{value:.6g}' if isinstance(value, float) else value}"
+            for name, value in shown.items()
+            if name not in ("notes", "_request")
+        ]
+        return "\n".join([*lines, *self.notes])
 
 
 def predict(

@@ -8,13 +8,17 @@ import threading
 
 
 def main() -> None:
+    _exit_at_once_on_interrupt()
+    run(sys.argv[1:])
+
+
+def run(arguments: list[str]) -> None:
     from relutail.checks import InputError
     from relutail.cli.app import app
     from relutail.cli.output import warn
 
-    _exit_at_once_on_interrupt()
     try:
-        app(prog_name="relutail")
+        app(arguments, prog_name="relutail")
     except InputError as error:
         warn(f"Error: {error}")
         sys.exit(2)

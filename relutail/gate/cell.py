@@ -51,7 +51,7 @@ def make_cell(**options: Any) -> Cell:
         raise InputError(f"There is no option {name!r}.{checks.suggest(name, names)}")
     given = {name: value for name, value in options.items() if value is not None}
     task = checks.choice("task", given.get("task", "realizable"), TASKS)
-    sizes = {
+    sizes: dict[str, Any] = {
         name: checks.whole(name, given.get(name, default), 4 if name == "replicas" else 1, limit)
         for (name, limit), default in zip(MAXIMA.items(), (100, 10, 625, 8000), strict=True)
     }
@@ -127,7 +127,7 @@ def _check_sampler(sampler: Sampler, shape: tuple[int, int]) -> None:
     wanted = "inputs must be a JAX function (key, shape) -> array of that shape"
     try:
         drawn = jax.eval_shape(lambda: sampler(jax.random.key(0), shape)).shape
-    except (TypeError, AttributeError) as error:
+    except Exception as error:  # the user's code may fail in any way
         raise InputError(f"{wanted}. Calling it gave: {error}") from error
     if drawn != shape:
         raise InputError(f"{wanted}. Asked for {shape}, it gave {drawn}.")

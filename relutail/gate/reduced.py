@@ -90,7 +90,7 @@ def vectors(
     state: State, origins: Origins, with_last: bool
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """The scaled sum and the scaled last error in d dimensions, in a uniformly random frame."""
-    e1, e2, e3, s1, s2, s3, s4 = np.float64([*state.error, *state.total])[:, :, None]
+    e1, e2, e3, s1, s2, s3, s4 = np.array([*state.error, *state.total], float)[:, :, None]
     basis = [origins.axis, _unit(_split_start(origins)[1])]
 
     def new_direction() -> np.ndarray:

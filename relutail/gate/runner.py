@@ -120,7 +120,7 @@ def _run_block(
 
     waiting = []  # one call runs ahead, so that the devices never wait for the host
     for first in range(cell.steps - plan.calls * stretch, cell.steps, stretch):
-        state, history = advance(p, state, np.int32([first, cell.steps - cell.window]))
+        state, history = advance(p, state, np.array([first, cell.steps - cell.window], "i4"))
         waiting.append((first, history))
         if len(waiting) > 1:
             keep(*waiting.pop(0))

@@ -25,7 +25,7 @@ def curves(replicas: Replicas) -> dict[str, np.ndarray]:
             median[median < -1e300] = -np.inf
             return found | {"log10_error": median, "log10_error_low": low, "log10_error_high": high}
         norm = np.exp(log_norm)
-        risk, error = mixture_risks(replicas.cell, norm, np.float64(replicas.cosine[:, kept]))
+        risk, error = mixture_risks(replicas.cell, norm, replicas.cosine[:, kept].astype(float))
         summaries = {"weight_norm": norm, "regression_risk": risk, "classification_error": error}
         return found | {name: np.median(values, axis=0) for name, values in summaries.items()}
 

@@ -40,6 +40,8 @@ def measure(replicas: Replicas) -> Record:
         notes.append("The mixture has no teacher, so log10_error is null.")
     if not TASKS[cell.task].gated and cell.algorithm != "sgd":
         notes.append("Regression has no gate, so every algorithm is plain SGD.")
+    if cell.optimizer is not None and not callable(cell.optimizer):
+        notes.append("The optimizer came with its own step size, so lr was not used.")
     return Record(values | {"notes": notes + _theory_notes(theory)}, curve)
 
 
@@ -76,7 +78,7 @@ def _run_warnings(replicas: Replicas, curve: dict[str, np.ndarray], diverged: in
                 f"{overflowed:,} overflowed and had to be left out, which raises α. "
                 * bool(overflowed)
             )
-            + "The finite ones stay in the sample and pull α down; dropping them would cut the tail."
+            + "The finite ones stay in the sample and pull α down: they are the tail itself."
         )
     if "regression_risk" in curve:
         risk = curve["regression_risk"]

@@ -43,7 +43,7 @@ def find_tail(replicas: Replicas, theory: Prediction) -> tuple[Tail, list[str]]:
 
 
 def _of_last_iterates(log_norm: np.ndarray) -> Tail:
-    last = np.float64(log_norm[:, -1])
+    last = log_norm[:, -1].astype(float)
     if len(last) == 0 or last.max() - np.median(last) > 600:
         return Tail("inconclusive", "The last errors are 0, or span more than float64 can.")
     found = estimate(np.exp(last - np.median(last)))

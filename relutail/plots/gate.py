@@ -48,6 +48,9 @@ def draw(result: xr.Dataset) -> Figure:
             _against_theory(axes[2], series)
     for ax, name in zip(axes[-len(curves) :], curves, strict=True):
         _convergence(ax, table, swept, name)
+    for ax in axes[-len(curves) : -1]:
+        if legend := ax.get_legend():
+            legend.remove()
     fixed = [_setting(name, table[0]) for name in counts if counts[name] == 1]
     size = f"{config['replicas']:,} replicas × {config['steps']:,} steps"
     figure.suptitle(", ".join([f"Task {config['task']}", *fixed, size]))
@@ -119,9 +122,9 @@ def _one_cell(ax: Axes, row: Row) -> None:
     }
     shown = {name: label for name, label in names.items() if np.isfinite(row[name])}
     for index, name in enumerate(shown):
-        ends = [row.get(f"{name}_{end}", row[name]) for end in ("low", "high")]
-        bars = np.abs(np.subtract(ends, row[name]))[:, None]
-        ax.errorbar(index, row[name], bars, capsize=4, **_style(index))
+        ends = np.array([[row.get(f"{name}_{end}", row[name])] for end in ("low", "high")])
+        bars = abs(ends - row[name])
+        ax.errorbar(index, row[name], bars, capsize=4 if bars.any() else 0, **_style(index))
         ax.annotate(f"{row[name]:.3f}", (index, row[name]), (8, 3), textcoords="offset points")
     ax.axhline(2, color=GREY, linestyle=":")
     ax.set_xticks(range(len(shown)), list(shown.values()))
@@ -134,7 +137,7 @@ def _convergence(ax: Axes, table: list[Row], swept: str, name: str) -> None:
     values = sorted({row[swept] for row in table})
     shades = np.linspace(0.05, 0.85, len(values)) if len(values) > 1 else [0.3]
     colours = dict(zip(values, colormaps["viridis"](shades), strict=True))
-    dashes = {"sgd": "-", "linear-update": "--"}
+    dashes: dict[str, Any] = {"sgd": "-", "linear-update": "--"}
     # A diverged cell would flatten every other curve.
     for row in [row for row in table if np.isfinite(row["alpha"])] or table:
         curve, colour = row["curve"], colours[row[swept]]

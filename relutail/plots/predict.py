@@ -26,7 +26,7 @@ def draw(result: xr.Dataset) -> Figure:
     index.set_title(f"$d$ = {first['d']:,}, $b$ = {first['b']:,}", fontsize=10)
     index.legend(frameon=False, fontsize=8)
 
-    for ax, (name, other) in zip(diagrams, ("bd", "db"), strict=True):
+    for ax, (name, other) in zip(diagrams, (("b", "d"), ("d", "b")), strict=True):
         _phases(ax, result, name, [row for row in table if row[other] == first[other]])
         ax.set_title(f"Phases at ${other}$ = {first[other]:,}", fontsize=10)
     figure.suptitle(f"Task {config['task']}. Lines are for plain SGD with normal inputs")

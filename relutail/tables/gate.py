@@ -44,7 +44,9 @@ class Record(NamedTuple):
 
 def assemble(records: dict[Key, Record]) -> xr.Dataset:
     """The smallest grid that holds the records. `finished` marks the cells that have one."""
-    axes = [sorted({key[i] for key in records}, reverse=i == 0) for i in range(len(AXES))]
+    axes: list[list[Any]] = [
+        sorted({key[i] for key in records}, reverse=i == 0) for i in range(len(AXES))
+    ]
     shape = tuple(map(len, axes))
     arrays = {
         name: np.full(shape, blank, object if blank == "" else None)

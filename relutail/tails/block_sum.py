@@ -76,7 +76,8 @@ def block_sum(
     with np.errstate(invalid="ignore"):  # a sum that is exactly 0 leaves the estimate undefined
         inverse = (log_sum - log_norm[blocks].mean(axis=1)) / math.log(k1)
         inverse_centred = (log_centred_sum - log_centred[blocks].mean(axis=1)) / math.log(k1)
-        margin = special.stdtrit(n // k1 - 1, 0.975) * _standard_error(inverse, blocks, orderings)
+        error, freedom = _standard_error(inverse, blocks, orderings)
+        margin = special.stdtrit(freedom, 0.975) * error
         return BlockSum(
             alpha=_reciprocal(inverse.mean()),
             alpha_low=_reciprocal(inverse.mean() + margin),
@@ -129,8 +130,8 @@ def _slabs(count: int, width: int) -> list[slice]:
     return [slice(first, first + height) for first in range(0, count, height)]
 
 
-def _standard_error(inverse: np.ndarray, blocks: np.ndarray, orderings: int) -> float:
-    """The standard error of the mean of `inverse`, which holds 1/α from each block.
+def _standard_error(inverse: np.ndarray, blocks: np.ndarray, orderings: int) -> tuple[float, float]:
+    """The standard error, with its degrees of freedom, of the mean of each block's 1/α.
 
     That mean is an incomplete U-statistic. Its variance is the infinitesimal jackknife's, less the
     part that comes from each row meeting only a few blocks, plus the spread between orderings.
@@ -138,14 +139,16 @@ def _standard_error(inverse: np.ndarray, blocks: np.ndarray, orderings: int) -> 
     per_ordering = len(blocks) // orderings
     one_ordering = inverse.var(ddof=1) / per_ordering  # an upper bound
     if orderings < _ORDERINGS_FOR_JACKKNIFE or per_ordering < 4:
-        return float(np.sqrt(one_ordering))
+        return float(np.sqrt(one_ordering)), per_ordering - 1
     k1 = blocks.shape[1]
     deviation = np.repeat(inverse - inverse.mean(), k1)
     visits, total, squares = (np.bincount(blocks.ravel(), deviation**p) for p in range(3))
     influence = np.sum(total**2 - squares) / np.sum(visits * (visits - 1))
     shuffling = inverse.reshape(orderings, -1).mean(axis=1).var(ddof=1) / orderings
     sampling = max(influence, 0.0) * k1**2 / len(visits) / (1 - 1 / per_ordering) ** 2
-    return float(np.sqrt(sampling + shuffling))
+    # Satterthwaite's count: where a few outliers make most of the variance, it is poorly known.
+    freedom = np.sum(total**2) ** 2 / np.sum(total**4) if total.any() else 1
+    return float(np.sqrt(sampling + shuffling)), float(np.clip(freedom, 3, per_ordering - 1))
 
 
 def _reciprocal(inverse: float) -> float:

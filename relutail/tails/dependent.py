@@ -36,5 +36,5 @@ def hill_ladder(log_values: np.ndarray) -> list[Rung]:
 def trend_score(log_values: np.ndarray) -> float:
     """By how many standard errors the chains' later halves lie above their earlier halves."""
     early, late = (half.mean(axis=1) for half in np.array_split(log_values, 2, axis=1))
-    rise = np.float64(late - early)
+    rise = (late - early).astype(np.float64)
     return float(rise.mean() * np.sqrt(len(rise)) / rise.std(ddof=1)) if rise.std() else 0.0

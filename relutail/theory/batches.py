@@ -1,6 +1,6 @@
 """A batch's gradient far from the origin, where it is linear in the error, for many particles.
 
-Arrays are (coordinates, particles), and coordinate 0 is the teacher's direction for Gaussian inputs.
+Arrays are (coordinates, particles). For Gaussian inputs, coordinate 0 is the teacher's direction.
 """
 
 import math

@@ -21,7 +21,7 @@ def phase_curves(d: int, b: int, gated: bool) -> xr.Dataset:
     curves = xr.Dataset({"phase_alpha": ("phase_lr", alphas)}, {"phase_lr": lrs})
     for name, value in (("b", b), ("d", d)):
         sizes = np.unique(np.geomspace(1, max(1000, 3 * value), _POINTS).round().astype(int))
-        laws = [Multiplier(*((d, n) if name == "b" else (n, b)), gated) for n in sizes.tolist()]
+        laws = [Multiplier(**{"d": d, "b": b, name: n}, gated=gated) for n in sizes.tolist()]
         curves.coords[f"phase_{name}"] = sizes
         curves[f"phase_{name}_infinite_variance"] = (
             f"phase_{name}",

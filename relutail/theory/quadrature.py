@@ -87,8 +87,8 @@ class Multiplier:
             # Terms vary smoothly over √b / 2 values of n, so every few of them make an exact sum.
             stride = max(1, math.isqrt(b) // 4 if b > 256 else 1)
             n = np.arange(b, 0, -stride, dtype=float)
-            log_p = math.log(stride) - b * math.log(2) - math.log(b + 1)
-            log_p = log_p - special.betaln(n + 1, b - n + 1)
+            constant = math.log(stride / (b + 1)) - b * math.log(2)
+            log_p = constant - special.betaln(n + 1, b - n + 1)
             n, log_p = (v[log_p > -60 - 2 * largest] for v in (n, log_p))
         else:
             n, log_p = np.array([float(b)]), np.zeros(1)

@@ -1,0 +1,102 @@
+"""The code that a researcher would write for one cell, in JAX, NumPy and Numba, in float32.
+
+Each function returns a `run()` that trains the replicas and returns their averaged errors.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numba
+import numpy as np
+
+REPLICAS, LR = 625, 0.005
+Run = Callable[[], np.ndarray]
+
+
+def textbook_jax(d: int, b: int, steps: int, task: str, algorithm: str) -> Run:
+    """jit(vmap(scan(step))), with a (b, d) draw and jax.grad in the step."""
+
+    def loss(w: jax.Array, x: jax.Array, y: jax.Array) -> jax.Array:
+        if algorithm == "sgd":
+            return 0.5 * jnp.mean((jax.nn.relu(x @ w) - y) ** 2)
+        return 0.5 * jnp.mean((y > 0) * (x @ w - y) ** 2)
+
+    def replica(key: jax.Array) -> jax.Array:
+        key, teacher_key = jax.random.split(key)
+        teacher = jax.random.normal(teacher_key, (d,)) * (task != "mixture")
+
+        def step(carry: tuple, drawn: tuple) -> tuple[tuple, None]:
+            (w, total), (key, averaging) = carry, drawn
+            x = jax.random.normal(key, (b, d))
+            if task == "mixture":
+                y = jax.random.bernoulli(jax.random.fold_in(key, 1), shape=(b,)).astype(x.dtype)
+                x = x * (2 - y)[:, None] + (2 * y - 1)[:, None] * jnp.eye(1, d)
+            else:
+                y = jax.nn.relu(x @ teacher)
+            w = w - LR * jax.grad(loss)(w, x, y)
+            return (w, total + averaging * w), None
+
+        window = max(1, steps // 8)
+        drawn = jax.random.split(key, steps), jnp.arange(steps) >= steps - window
+        (_, total), _ = jax.lax.scan(step, (jnp.ones(d), jnp.zeros(d)), drawn)
+        return total / window - teacher
+
+    train, keys = jax.jit(jax.vmap(replica)), jax.random.split(jax.random.key(0), REPLICAS)
+    return lambda: np.asarray(train(keys))
+
+
+def numpy_loop(d: int, b: int, steps: int, task: str, algorithm: str) -> Run:
+    """A loop over steps, vectorised over replicas."""
+
+    def run() -> np.ndarray:
+        rng, window = np.random.default_rng(0), max(1, steps // 8)
+        teacher = rng.standard_normal((REPLICAS, d, 1), np.float32) * (task != "mixture")
+        w, total = np.ones_like(teacher), np.zeros_like(teacher)
+        for step in range(steps):
+            x = rng.standard_normal((REPLICAS, b, d), np.float32)
+            if task == "mixture":
+                y = np.float32(rng.integers(0, 2, (REPLICAS, b, 1)))
+                x *= 2 - y
+                x[..., :1] += 2 * y - 1
+            else:
+                y = np.maximum(x @ teacher, 0)
+            output = x @ w
+            r = (output - y) * ((output if algorithm == "sgd" else y) > 0)
+            w -= LR / b * (x.transpose(0, 2, 1) @ r)
+            total += w * (step >= steps - window)
+        return total / window - teacher
+
+    return run
+
+
+def numba_loop(d: int, b: int, steps: int, task: str, algorithm: str) -> Run:
+    """Plain loops, with the replicas in parallel."""
+    return lambda: _numba_train(d, b, steps, task == "mixture", algorithm == "sgd")
+
+
+@numba.njit(parallel=True, fastmath=True)
+def _numba_train(d: int, b: int, steps: int, mixture: bool, sgd: bool) -> np.ndarray:
+    average, window = np.zeros((REPLICAS, d), np.float32), max(1, steps // 8)
+    for replica in numba.prange(REPLICAS):
+        teacher = np.random.randn(d).astype(np.float32) * np.float32(not mixture)  # noqa: NPY002
+        w, x, slope = np.ones(d, np.float32), np.empty(d, np.float32), np.empty(d, np.float32)
+        for step in range(steps):
+            slope[:] = 0
+            for _ in range(b):
+                coin = np.random.randint(2) if mixture else 1  # noqa: NPY002
+                output, target = np.float32(0), np.float32(0)
+                for j in range(d):
+                    x[j] = np.random.randn() * (2 - coin)  # noqa: NPY002
+                x[0] += mixture * (2 * coin - 1)
+                for j in range(d):
+                    output += x[j] * w[j]
+                    target += x[j] * teacher[j]
+                y = np.float32(coin if mixture else max(target, 0))
+                if (output if sgd else y) > 0:
+                    for j in range(d):
+                        slope[j] += (output - y) * x[j]
+            for j in range(d):
+                w[j] -= LR / b * slope[j]
+                average[replica, j] += (step >= steps - window) * (w[j] - teacher[j]) / window
+    return average

@@ -1,0 +1,197 @@
+"""Time relutail beside the baselines, all in one run, on whatever device JAX finds.
+
+    python -m experiments.speed [cells] [shell] [scaling] [theory] [million]
+
+With no arguments it runs all but `million`. Use an idle machine. A baseline that would take minutes
+is timed over fewer steps and scaled up to 8,000.
+"""
+
+import argparse
+import math
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Callable
+from functools import cache, partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import relutail
+from experiments import baselines
+from relutail import devices
+from relutail.gate import draws
+
+STEPS = 8000
+# Name: options, and the target for the ratio to textbook JAX on a CPU.
+CELLS = {
+    "(100, 10)": ({"d": 100, "b": 10}, 50),
+    "(1000, 10)": ({"d": 1000, "b": 10}, 800),
+    "(100, 700)": ({"d": 100, "b": 700}, 300),
+    "(100, 700) linear-update": ({"d": 100, "b": 700, "algorithm": "linear-update"}, 5000),
+    "(100, 10) direct": ({"d": 100, "b": 10, "engine": "direct"}, 3),
+    "(100, 10) mixture": ({"d": 100, "b": 10, "task": "mixture"}, 40),
+}
+
+
+def seconds(work: Callable[[], object], repeats: int = 1) -> float:
+    times = []
+    for _ in range(repeats):
+        began = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - began)
+    return statistics.median(times)
+
+
+@cache
+def baseline(
+    make: Callable, d: int, b: int, task: str = "realizable", algorithm: str = "sgd"
+) -> tuple[float, float]:
+    """Seconds for a whole cell, and for its compilation."""
+    on_gpu = make is baselines.textbook_jax and jax.default_backend() != "cpu"
+    values = 5e10 if on_gpu else 5e8 if make is baselines.textbook_jax else 1.5e8
+    steps = int(np.clip(values / (baselines.REPLICAS * b * d), 4, STEPS))
+    run = make(d, b, steps, task, algorithm)
+    first = seconds(run)
+    warm = seconds(run, 3 if make is baselines.textbook_jax else 1)
+    return warm * STEPS / steps, max(first - warm, 0)
+
+
+def best_draw_rate() -> float:
+    """Normals a second from the tuned generator alone, on every device, in its best layout."""
+    rates = []
+    on_cpu = jax.default_backend() == "cpu"
+    for tile, lanes in ((8, 256), (16, 512), (64, 512)) if on_cpu else ((64, 2**16), (64, 2**18)):
+        steps = int((2e8 if on_cpu else 2e10) / (tile * lanes))
+
+        @jax.jit
+        def draw(replicas: jax.Array, tile: int = tile, steps: int = steps) -> jax.Array:
+            def step(number: jax.Array, _: jax.Array) -> jax.Array:
+                index = jnp.arange(tile)[:, None]
+                key = jnp.uint32(0), replicas
+                return draws.normal_pairs(key, number, draws.Stream.INPUTS, index)
+
+            return jax.lax.fori_loop(
+                0, steps, step, jnp.zeros((tile, len(replicas)), jnp.complex64)
+            )
+
+        replicas = devices.scatter(np.arange(lanes * jax.device_count(), dtype=np.uint32))
+        draw(replicas).block_until_ready()
+        taken = seconds(lambda draw=draw, replicas=replicas: draw(replicas).block_until_ready())
+        rates.append(2 * tile * len(replicas) * steps / taken)
+    return max(rates)
+
+
+def words_per_step(d: int, b: int, algorithm: str = "sgd", engine: str = "", task: str = "") -> int:
+    """The fewest 32-bit words that a replica's step needs; a normal takes one, a χ² two."""
+    if engine == "direct":
+        return b * d
+    coins = math.ceil(b / 32)
+    return 4 + (4 + coins if algorithm == "linear-update" else 2 * b + coins * (task == "mixture"))
+
+
+def cells() -> None:
+    rate = best_draw_rate()
+    print(f"\nOne cell, in seconds. Draws alone: {rate / 1e6:,.0f} million normals a second.")
+    print(
+        f"{'':25}{'ours':>7}{'+compile':>9}{'floor':>7}{'JAX':>9}{'+compile':>9}"
+        f"{'NumPy':>8}{'Numba':>8}{'ratio':>8}{'target':>7}"
+    )
+    for name, (options, target) in CELLS.items():
+        jax.clear_caches()
+        call = partial(relutail.simulate, **options)
+        cold = seconds(call)
+        warm = seconds(call, 5 if cold < 5 else 2)
+        same = {key: value for key, value in options.items() if key != "engine"}
+        textbook, compiling = baseline(baselines.textbook_jax, **same)
+        numpy, numba = (
+            baseline(f, **same)[0] for f in (baselines.numpy_loop, baselines.numba_loop)
+        )
+        floor = baselines.REPLICAS * STEPS * words_per_step(**options) / rate
+        print(
+            f"{name:25}{warm:7.3f}{cold:9.2f}{floor:7.3f}{textbook:9.2f}{textbook + compiling:9.2f}"
+            f"{numpy:8.0f}{numba:8.0f}{textbook / warm:8.1f}{target:7}",
+            flush=True,
+        )
+
+
+def in_new_process(*arguments: str) -> tuple[float, float]:
+    """Seconds and peak gigabytes of a `relutail` command, with nothing compiled beforehand."""
+    # The launcher is small, since a child's peak memory starts from its parent's.
+    launcher = (
+        "import resource, subprocess as s, sys, time; t = time.perf_counter();"
+        "s.run(sys.argv[1:], check=True, stdout=s.DEVNULL, stderr=s.DEVNULL);"
+        "print(time.perf_counter() - t, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    )
+    command = [sys.executable, "-c", launcher, sys.executable, "-m", "relutail", *arguments]
+    with tempfile.TemporaryDirectory() as folder:
+        taken, peak = map(float, subprocess.check_output(command, cwd=folder).split())
+    return taken, peak * (1 if sys.platform == "darwin" else 1024) / 1e9
+
+
+def shell() -> None:
+    textbook = baseline(baselines.textbook_jax, d=100, b=10)[0]
+    print(f"\nFrom the shell, with compilation. One textbook cell at (100, 10): {textbook:.2f} s.")
+    for line in ("--help", "sweep-dim --b 10", "sweep-batch --d 100"):
+        taken = in_new_process(*line.split())[0]
+        print(f"{line:22}{taken:7.2f} s = {taken / textbook:.2f} textbook cells", flush=True)
+
+
+def scaling() -> None:
+    print("\nTen times the usual size: seconds without compilation, and the command's peak memory.")
+    for options in ({"d": 100}, {"replicas": 6250}, {"steps": 80_000}, {"d": 100_000, "lr": 5e-5}):
+        relutail.simulate(**options)
+        taken = seconds(partial(relutail.simulate, **options), 1 if "lr" in options else 3)
+        line = [f"--{key}={value}" for key, value in options.items()]
+        print(f"{' '.join(line):24}{taken:7.2f} s {in_new_process('simulate', *line)[1]:6.2f} GB")
+
+
+def million() -> None:
+    taken, peak = in_new_process("simulate", "--replicas=1000000")
+    print(f"\nA million replicas at (100, 10), from the shell: {taken:.0f} s, {peak:.2f} GB.")
+
+
+def theory() -> None:
+    relutail.predict()
+    times = []
+    for task in ("noisy", "regression"):
+        for d in (1, 2, 10, 1000, 10**6):
+            for b in (1, 10, 300, 10**4):
+                heavy = relutail.predict(task=task, d=d, b=b).lr_infinite_variance
+                for lr in (heavy / 100, heavy * 0.9, heavy):
+                    times.append(seconds(partial(relutail.predict, task=task, d=d, b=b, lr=lr)))
+    print(
+        f"\nQuadrature, {len(times)} cells: median {np.median(times):.3f} s, max {max(times):.3f} s"
+    )
+    for options in (
+        {"d": 10, "b": 4, "lr": 0.6},
+        {"d": 10, "b": 4, "lr": 0.55, "algorithm": "linear-update", "teacher_norm": 1},
+        {"d": 100, "b": 10, "lr": 0.186, "algorithm": "linear-update"},
+        {"d": 10, "b": 4, "lr": 0.3, "task": "regression", "momentum": 0.5},
+        {"d": 10, "b": 4, "lr": 0.55, "task": "regression", "inputs": "uniform"},
+        {"d": 10, "b": 4, "lr": 0.4, "inputs": "laplace"},
+    ):
+        taken = seconds(partial(relutail.predict, method="particles", **options))
+        print(f"Particles {taken:5.1f} s {options}", flush=True)
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (cells, shell, scaling, theory, million)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=list(parts)[:-1], help=", ".join(parts))
+    chosen = [parts[name] for name in parser.parse_args().parts]
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the shell runs share the GPU
+    warnings.simplefilter("ignore")
+    devices.use_every_core()
+    print(f"JAX {jax.__version__} on {devices.describe_devices()}")
+    for part in chosen:
+        part()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,122 @@
+"""Real processes: signals, a file-size limit for a full disk, several devices and several hosts."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import pytest
+
+import relutail
+
+SWEEP = "sweep --d 3,9,30,90,300 --replicas 101 --steps 30000 --lr 0.0005 --json --out run"
+PATIENCE = 120  # seconds; only a hang comes near it
+
+
+@pytest.fixture(scope="module")
+def start(tmp_path_factory):
+    cache, started = tmp_path_factory.mktemp("compiled"), []
+
+    def launch(line, folder, devices=1, **options):
+        settings = {
+            "JAX_PLATFORMS": "cpu",
+            "JAX_NUM_CPU_DEVICES": str(devices),
+            "JAX_COMPILATION_CACHE_DIR": str(cache),
+            "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+        }
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        arguments = [sys.executable, "-m", "relutail", *line.split()]
+        environment = os.environ | settings
+        started.append(subprocess.Popen(arguments, cwd=folder, env=environment, **pipes | options))
+        return started[-1]
+
+    yield launch
+    for process in started:
+        process.kill()
+        process.communicate()
+
+
+def rows_of(process):
+    out, err = process.communicate(timeout=PATIENCE)
+    assert process.returncode == 0, err
+    return json.loads(out)["rows"]
+
+
+def finished(folder):
+    saved = folder / "run" / "result.nc"
+    return int(relutail.load(saved).finished.sum()) if saved.exists() else 0
+
+
+def wait_for_a_cell(process, folder):
+    before, deadline = finished(folder), time.monotonic() + PATIENCE
+    while finished(folder) == before:
+        assert process.poll() is None, process.communicate()
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def assert_close(rows, expected):
+    for name in ("alpha", "drift", "log10_error"):
+        wanted = [row[name] for row in expected]
+        assert [row[name] for row in rows] == pytest.approx(wanted, rel=1e-3)
+
+
+def two_hosts(start, folder):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        where = f"--coordinator 127.0.0.1:{free.getsockname()[1]} --processes 2"
+    return [start(f"{SWEEP} {where} --process-id {i}", folder) for i in range(2)]
+
+
+@pytest.fixture(scope="module")
+def unbroken(start, tmp_path_factory):
+    return rows_of(start(SWEEP, tmp_path_factory.mktemp("unbroken")))
+
+
+def test_a_broken_run_carries_on_to_the_same_numbers(start, tmp_path, unbroken):
+    resource = pytest.importorskip("resource")
+    first = start(SWEEP, tmp_path)
+    wait_for_a_cell(first, tmp_path)
+    first.send_signal(signal.SIGINT)
+    assert "Interrupted" in first.communicate(timeout=PATIENCE)[1]
+    assert first.returncode == 130
+
+    second = start(SWEEP, tmp_path)
+    wait_for_a_cell(second, tmp_path)
+    second.send_signal(signal.SIGSTOP)
+    with pytest.raises(relutail.InputError, match="Another run is writing"):
+        relutail.sweep(out=tmp_path / "run")
+    second.kill()
+    second.wait()
+
+    saved = finished(tmp_path)
+    assert 2 <= saved < 5
+    third = start(SWEEP, tmp_path)
+    resource.prlimit(third.pid, resource.RLIMIT_FSIZE, (10_000, 10_000))
+    assert "What was saved before is intact" in third.communicate(timeout=PATIENCE)[1]
+    assert (third.returncode, finished(tmp_path)) == (2, saved)
+
+    assert rows_of(start(SWEEP, tmp_path)) == unbroken
+
+
+def test_three_devices_make_the_same_draws(start, tmp_path, unbroken):
+    rows = rows_of(start(SWEEP, tmp_path, devices=3))
+    assert rows[0]["device"] == "3 × cpu"
+    assert_close(rows, unbroken)
+
+
+def test_a_lost_process_ends_the_other_and_both_carry_on(start, tmp_path, unbroken):
+    leader, follower = two_hosts(start, tmp_path)
+    wait_for_a_cell(leader, tmp_path)
+    follower.kill()
+    assert "Lost contact with another process" in leader.communicate(timeout=PATIENCE)[1]
+    assert leader.returncode == 1
+
+    leader, follower = two_hosts(start, tmp_path)
+    rows = rows_of(leader)
+    assert (follower.communicate(timeout=PATIENCE)[0], follower.returncode) == ("", 0)
+    assert rows[0]["device"] == "2 × cpu in 2 processes"
+    assert_close(rows, unbroken)

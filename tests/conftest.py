@@ -1,0 +1,34 @@
+import json
+from typing import NamedTuple
+
+import pytest
+from hypothesis import settings
+
+from relutail.cli import run
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    @property
+    def document(self):
+        assert self.status == 0, self.err
+        return json.loads(self.out, parse_constant=pytest.fail)
+
+
+@pytest.fixture
+def command(capsys, tmp_path, monkeypatch):
+    """Runs `relutail LINE` in this process, in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def invoke(line):
+        with pytest.raises(SystemExit) as stop:
+            run(line.split())
+        return Outcome(stop.value.code, *capsys.readouterr())
+
+    return invoke

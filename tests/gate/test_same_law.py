@@ -1,0 +1,166 @@
+"""Both engines against the recursion written out in plain NumPy."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from scipy import stats
+
+from relutail.gate import direct
+from relutail.gate.cell import make_cell
+from relutail.gate.program import program_of
+from relutail.gate.runner import run
+from relutail.gate.tasks import Parameters
+from relutail.measure.samples import raw_sample
+
+REPLICAS = 4000
+# The Kolmogorov-Smirnov distance has a standard error of 0.26 √(2/n) about a mean of 0.87 √(2/n).
+KS_LIMIT = (0.87 + 6 * 0.26) * np.sqrt(2 / REPLICAS)
+SAMPLERS = {
+    "normal": lambda rng, shape: rng.standard_normal(shape),
+    "uniform": lambda rng, shape: rng.uniform(-(3**0.5), 3**0.5, shape),
+    "laplace": lambda rng, shape: rng.laplace(0, 0.5**0.5, shape),
+    "student-t": lambda rng, shape: rng.standard_t(8, shape) * 0.75**0.5,
+}
+
+
+def plain_recursion(cell, start, teacher):
+    rng = np.random.default_rng(1)
+    w, velocity, total = start.copy(), 0, 0
+    for step in range(cell.steps):
+        x = SAMPLERS[cell.inputs](rng, (cell.replicas, cell.b, cell.d))
+        if cell.task == "mixture":
+            y = rng.integers(0, 2, x.shape[:2])
+            x *= np.where(y, cell.mixture_sigma1, cell.mixture_sigma0)[..., None]
+            x[..., 0] += (2 * y - 1) * cell.mixture_mean
+        else:
+            y = np.einsum("rbd,rd->rb", x, teacher)
+            y = y if cell.task == "regression" else np.maximum(y, 0)
+            y = y + cell.noise * rng.standard_normal(y.shape)
+        output = np.einsum("rbd,rd->rb", x, w)
+        gate = output > 0 if cell.algorithm == "sgd" else y > cell.theta
+        r = (output - y) * (1 if cell.task == "regression" else gate)
+        velocity = cell.momentum * velocity + np.einsum("rb,rbd->rd", r, x) / cell.b
+        w = w - cell.lr * velocity
+        total = total + (w - teacher) * (step >= cell.steps - cell.window)
+    return total / cell.window, w - teacher
+
+
+def features(average, last, start, teacher):
+    """Enough of the joint law to catch a wrong length, direction, frame or angle between them."""
+    vectors = {"average": average, "last": last, "start": start, "teacher": teacher}
+    found = {
+        f"{one}·{other}": np.einsum("rd,rd->r", vectors[one], vectors[other])
+        for one in ("average", "last")
+        for other in vectors
+    }
+    found |= {"first coordinate": last[:, 0], "last coordinate": average[:, -1]}
+    found["distance between"] = np.linalg.norm(average - last, axis=1)
+    found["neighbours"] = np.einsum("rd,rd->r", average, np.roll(average, 1, axis=0))
+    # Replicas that never moved are one value in float64, and its neighbour in float32.
+    return {name: np.round(np.arcsinh(100 * values), 2) for name, values in found.items()}
+
+
+def assert_same_law(cells):
+    for replicas in run(cells, with_samples=True):
+        sample, cell = raw_sample(replicas), replicas.cell
+        start = sample["start"].values
+        teacher = sample["teacher"].values if "teacher" in sample else 0 * start
+        ours = features(sample["average"].values, sample["last"].values, start, teacher)
+        plain = features(*plain_recursion(cell, start, teacher), start, teacher)
+        for name in ours:
+            distance = stats.ks_2samp(ours[name], plain[name], method="asymp").statistic
+            assert distance < KS_LIMIT, (name, cell)
+
+
+def short_cell(d, b, **options):
+    lr = (0.2 if options.get("task") == "mixture" else 0.8) * b / (b + d + 2)
+    return make_cell(d=d, b=b, replicas=REPLICAS, **{"lr": lr, "steps": 14, "window": 9} | options)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"b": 1},
+        {"b": 19, "start": "independent"},
+        {"b": 1, "algorithm": "linear-update"},
+        {"b": 67, "algorithm": "linear-update", "start": "normal"},
+        {"b": 3, "algorithm": "linear-update", "theta": 0.7},
+        {"b": 3, "algorithm": "linear-update", "theta": -0.1},
+        {"b": 1, "task": "mixture"},
+        {"b": 3, "task": "mixture", "algorithm": "linear-update", "mixture_sigma1": 0.5},
+        {"b": 3, "task": "noisy", "noise": 2, "teacher_norm": 1.5},
+        {"b": 2, "task": "noisy", "algorithm": "linear-update"},
+        {"b": 2, "task": "regression", "noise": 3},
+    ],
+    ids=str,
+)
+def test_reduced_engine(options):
+    dimensions = (1, 2, 3, 4, 5, 6, 17) if options["b"] < 10 else (2, 7)
+    assert_same_law([short_cell(d, engine="reduced", **options) for d in dimensions])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"d": 1, "b": 1},
+        {"d": 5, "b": 3, "start": "independent"},
+        {"d": 2, "b": 1, "algorithm": "linear-update"},
+        {"d": 3, "b": 1, "task": "mixture"},
+        {"d": 4, "b": 3, "task": "mixture", "algorithm": "linear-update"},
+        {"d": 3, "b": 2, "task": "noisy", "inputs": "uniform", "momentum": 0.5, "lr": 0.1},
+        {"d": 2, "b": 1, "task": "regression", "inputs": "laplace"},
+        {"d": 2, "b": 1, "task": "noisy", "algorithm": "linear-update", "inputs": "student-t"},
+    ],
+    ids=str,
+)
+def test_direct_engine(options):
+    assert_same_law([short_cell(engine="direct", **options)])
+
+
+@pytest.mark.parametrize("engine", ["reduced", "direct"])
+def test_a_weight_of_the_wrong_sign_escapes_in_one_dimension(engine):
+    """It first decays far below float32's resolution of the teacher."""
+    cell = make_cell(d=1, b=1, lr=0.1, replicas=REPLICAS, steps=1500, window=1, engine=engine)
+    (replicas,) = run([cell], with_samples=True)
+    raw = replicas.raw
+    stuck = np.mean(replicas.log_norm[:, -1] > np.log(0.9 * abs(raw["teacher"][:, 0])))
+    last = plain_recursion(cell, raw["start"], raw["teacher"])[1]
+    expected = np.mean(abs(last) > 0.9 * abs(raw["teacher"]))
+    assert abs(stuck - expected) < 4 * np.sqrt(2 * expected * (1 - expected) / REPLICAS)
+
+
+def test_sgd_is_the_gradient_of_the_loss():
+    rng = np.random.default_rng(0)
+    w, teacher = np.float32(rng.standard_normal((2, 7)))
+    x, noise = np.float32(rng.standard_normal((50, 7))), np.float32(rng.standard_normal(50))
+    y = np.maximum(x @ teacher, 0) + 0.5 * noise
+    expected = jax.grad(lambda w: 0.5 * jnp.mean((jax.nn.relu((x * w).sum(1)) - y) ** 2))(w)
+
+    norm = np.linalg.norm(teacher)
+    p = Parameters(*[0.0] * len(Parameters._fields))._replace(teacher_norm=norm, noise=0.5)
+    state = direct.State((w - teacher) / 8, jnp.int32(3), None, None, teacher / norm, None)
+    program = program_of(make_cell(task="noisy", engine="direct"))
+    gradient = direct.gradient(program, p, state, x, noise, False)
+    np.testing.assert_allclose(8 * gradient, expected, rtol=1e-4, atol=1e-6)
+
+
+def test_an_optax_optimiser_sees_the_true_gradient():
+    """The same draws, so Optax's own momentum must retrace ours, far below float32's range."""
+    size = {"d": 3, "b": 8, "replicas": 16, "steps": 600, "lr": 0.2}
+    ours, theirs = run(
+        [
+            make_cell(momentum=0.3, **size),
+            make_cell(optimizer=lambda lr: optax.sgd(lr, momentum=0.3), **size),
+        ]
+    )
+    assert ours.log_norm[:, -1].max() < np.log(1e-38)
+    np.testing.assert_allclose(ours.log_norm, theirs.log_norm, atol=0.02)
+
+
+def test_adams_first_step_is_lr_in_every_coordinate():
+    cell = make_cell(d=3, b=64, replicas=8, steps=1, optimizer=optax.adam(0.25), teacher_norm=100)
+    sample = raw_sample(*run([cell], with_samples=True))
+    moved = sample["last"] + sample["teacher"] - sample["start"]
+    np.testing.assert_allclose(abs(moved), 0.25, rtol=1e-3)
