@@ -22,7 +22,7 @@ from relutail.tails.sample import MAX_VALUES
 MAX_BYTES = 10**9
 _HEAD_LINES, _HEAD_CHARACTERS = 500, 200_000
 _ZIP = b"PK\x03\x04"
-_CHUNK = 50_000
+_CHUNK = 1000
 _TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
 
 
@@ -130,27 +130,14 @@ def _listed(names: list[str], places: list[int]) -> str:
 
 
 def _read_table(content: bytes, column: str | None, decimal: str | None, vectors: bool) -> Data:
-    def lines() -> io.TextIOWrapper:
-        return io.TextIOWrapper(io.BytesIO(content), encoding="utf-8-sig", errors="replace")
-
     if re.fullmatch(rb"[-+\d.,;eE \t]++\s*", content):  # a list on one line
         spaced = re.search(rb"\S[; \t]+\S", content)
         content = re.sub(rb",?[; \t]+" if spaced else rb",", b"\n", content)
     if content.count(b"\n") > MAX_VALUES:
         raise InputError(f"The limit is {MAX_VALUES:,} lines. Pass a random part of the file.")
-    layout = data_layout.find(list(_head(lines())), column, decimal)
+    layout = data_layout.find(list(_head(_lines(content))), column, decimal)
     places = layout.numeric if vectors else [_choose_in_table(layout, column)]
-    reader = NumberReader(decimal, point_is_usual=layout.separator != ";")
-    rows = _data_rows(lines(), layout)
-    last: Row = (0, [])
-    while chunk := list(islice(rows, _CHUNK // len(places) + 1)):
-        reader.add(
-            [cells[place] for _, cells in chunk for place in places],
-            [line for line, _ in chunk for _ in places],
-        )
-        last = chunk[-1]
-    numbers, mark = reader.finish()
-    values = numbers.reshape(-1, len(places))
+    values, mark, last = _numbers(content, layout, places, decimal)
     _refuse_total(last, values[:, 0])
 
     remarks = ["Read the comma as the decimal mark."] * (mark == "," and decimal is None)
@@ -160,6 +147,44 @@ def _read_table(content: bytes, column: str | None, decimal: str | None, vectors
         remarks.append(f"The vectors are the columns {_listed(layout.names, places)}.")
     name = None if vectors or layout.names == ["1"] else layout.names[places[0]]
     return Data(values, name, tuple(remarks))
+
+
+def _lines(content: bytes) -> io.TextIOWrapper:
+    return io.TextIOWrapper(io.BytesIO(content), encoding="utf-8-sig", errors="replace")
+
+
+def _numbers(
+    content: bytes, layout: Layout, places: list[int], decimal: str | None
+) -> tuple[np.ndarray, str, Row]:
+    """The chosen columns, their decimal mark, and the last row."""
+    reader = NumberReader(decimal, point_is_usual=layout.separator != ";")
+    rows = _data_rows(_lines(content), layout)
+    last: Row = (0, [])
+    while chunk := list(islice(rows, _CHUNK // len(places) + 1)):
+        reader.add(
+            [cells[place] for _, cells in chunk for place in places],
+            [line for line, _ in chunk for _ in places],
+        )
+        unambiguous = not last[0] and (reader.marks == ["."] or b"." not in content)
+        if unambiguous and (table := _plain_table(content, layout)) is not None:
+            return table[:, places], ".", (layout.first_line + len(table) - 1, [])
+        last = chunk[-1]
+    numbers, mark = reader.finish()
+    return numbers.reshape(-1, len(places)), mark, last
+
+
+def _plain_table(content: bytes, layout: Layout) -> np.ndarray | None:
+    """The table, read five times as fast by NumPy, if every line is a full row of plain numbers."""
+    separator = None if layout.separator == data_layout.SPACES else layout.separator
+    above = layout.first_line - 1
+    try:
+        table = np.loadtxt(
+            _lines(content), comments=None, delimiter=separator, skiprows=above, ndmin=2
+        )
+    except ValueError:
+        return None
+    shape = (content.rstrip().count(b"\n") + 1 - above, len(layout.names))
+    return table if table.shape == shape and not np.isinf(table).any() else None
 
 
 def _head(lines: Iterator[str]) -> Iterator[str]:

@@ -60,6 +60,11 @@ class NumberReader:
         self._ruled_out = ""
         self._doubt: tuple[int, str, float, float] | None = None
 
+    @property
+    def marks(self) -> list[str]:
+        """The decimal marks that still fit."""
+        return list(self._readings)
+
     def add(self, cells: list[str], lines: list[int]) -> None:
         stops = {}
         for mark, parts in self._readings.items():

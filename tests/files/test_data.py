@@ -78,6 +78,7 @@ def test_saved_forms_give_the_clean_numbers(read, text, column):
         "x\n\n1\nNaN\n2\n\n",
         'x\n""\n1\nn/a\n2\n',
         "NA\n1\n\n2\n",
+        "nan\n1\n\n2\n",
         "id,x\na,\nb,1\n\nc\nd,2\n",
     ],
 )
@@ -98,6 +99,8 @@ def test_empty_cells_are_missing_values(read, text):
         ("1\n" * 60_000 + "x\n", {}, "line 60001"),
         ("1\n2\n\x1b[31mred\n", {}, r"'\\x1b\[31mred'"),
         ("x\n1\n\n-inf\n", {}, "Line 4 holds '-inf', which is infinite"),
+        ("1.5\n" * 2000 + "inf\n", {}, "Line 2001 .* infinite"),
+        ("56\n" * 2000 + "1.234\n", {}, "Line 2001 is ambiguous"),
         ("1\n1e999\n", {}, "Line 2 .* infinite"),
         ("a,b,c\n1,x,2\n3,y,4\n", {}, "2 numeric columns: 'a', 'c'. Choose one with --column"),
         ("1,5\n2,25\n", {}, "2 numeric columns.*--decimal"),
