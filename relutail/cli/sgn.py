@@ -142,7 +142,7 @@ def _cells(row: dict[str, Any], first: bool) -> list[str]:
         str(row["step"]),
         number(row["loss"], ".3f" if row["loss"] < 100 else ".0f"),
         number(row["accuracy"]),
-        number(row["kurtosis"], ".1f"),
+        number(row["kurtosis"], "z.1f"),
         number(row["gaussian_b"], "d"),
     ]
     return [

@@ -34,7 +34,7 @@ def draw(result: xr.Dataset) -> Figure:
     _draw_flattened(flattened, result)
     _draw_stable(stable, result)
     for ax in axes[:-1]:
-        ax.set_xlabel("training step")
+        ax.set(xlabel="training step", xlim=shapiro.get_xlim())
         ax.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
     return figure
 
@@ -56,7 +56,7 @@ def _draw_training(ax: Axes, result: xr.Dataset) -> None:
 
 
 def _draw_kurtosis(ax: Axes, result: xr.Dataset) -> None:
-    ax.set(title="Gaussian from, as the kurtosis predicts", ylabel="batch size", yscale="log")
+    ax.set(title="Gaussian above this, by the kurtosis", ylabel="batch size", yscale="log")
     ax.plot(result.step, result.gaussian_b, color="black", **_LINE)
     for b, colour in _colours(result):
         ax.axhline(b, color=colour, linewidth=1)

@@ -101,7 +101,7 @@ class Probe:
         ]
         if math.isfinite(self.kurtosis):
             lines.append(
-                f"Kurtosis {self.kurtosis:.1f} predicts Gaussian noise "
+                f"Kurtosis {self.kurtosis:z.1f} predicts Gaussian noise "
                 f"from b = {self.gaussian_b:,.0f}."
             )
         return "\n".join([*lines, *self.notes])
@@ -155,18 +155,16 @@ def measure(
             sample = noise.resample(table, groups)
         return _test(sample, draws.stream("flatten", b))
 
-    *figures, faults = zip(*map(test_size, protocol.sizes), strict=True)
+    tested = [test_size(b) for b in protocol.sizes]
     notes = [fault] if fault else []
-    notes += [
-        f"{f[:-1]} (b = {b})."
-        for b, f in zip(protocol.sizes, faults, strict=True)
-        if f and f != fault
-    ]
+    for b, one in zip(protocol.sizes, tested, strict=True):
+        if one.fault not in ("", fault):
+            notes.append(f"{one.fault.removesuffix('.')} (b = {b}).")
     shape = protocol.minibatches, protocol.directions
     control = normality(draws.stream("control").standard_normal(shape, np.float32))
     return Probe(
-        np.array(protocol.sizes),
-        *(np.array(figure) for figure in figures),  # type: ignore[misc]
+        b=np.array(protocol.sizes),
+        **{name: np.array([getattr(one, name) for one in tested]) for name in BY_BATCH_SIZE},
         kurtosis=kurtosis,
         gaussian_b=gaussian_batch_size(kurtosis, protocol.minibatches),
         control_shapiro_p=control.shapiro_p,

@@ -60,7 +60,7 @@ def probe(
     per_example = protocol.method == "per-example"
 
     with jax.default_matmul_precision("highest"):
-        problem = _problem(loss, params, data, 2 if per_example else min(protocol.sizes))
+        problem = _problem(loss, params, data, 16 if per_example else min(protocol.sizes))
         sketch = sketch_for(params, protocol.directions, draws)
         try:
             separable = is_mean_over_examples(problem, sketch, protocol.directions)

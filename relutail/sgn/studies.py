@@ -84,7 +84,7 @@ class Study:
         with jax.default_matmul_precision("highest"):
             self._check_memory(model, max(real_sizes), batch_norm)
         # All that decides a probe's numbers. `steps` does not, so a run can be made longer.
-        self.config = {
+        self.config: dict[str, Any] = {
             "model": model,
             "batch_norm": batch_norm,
             "dataset": Path(given["dataset"]).name,

@@ -153,7 +153,7 @@ def test_a_change_in_what_the_loss_closes_over_is_seen():
     state = {}
 
     def loss(w, x):
-        return jnp.mean(jnp.clip(x, -state["limit"], state["limit"]) @ w + state["limit"])
+        return jnp.mean(jnp.clip(x, -state["limit"], state["limit"]) @ w)
 
     found = []
     for state["limit"] in 1.0, 100.0, 1.0:
@@ -178,7 +178,7 @@ def test_a_change_in_what_the_loss_closes_over_is_seen():
         ({"data": np.array(["a", "b"])}, "numeric arrays"),
         ({"params": {"count": 3}}, r"params\['count'\]"),
         ({"loss": None}, "must be a function"),
-        ({"loss": lambda w, x: x @ w}, r"mean loss, not float32\[2\]"),
+        ({"loss": lambda w, x: x @ w}, r"mean loss, not float32\[16\]"),
         ({"loss": lambda w, x: (linear(w, x), x)}, "mean loss, not tuple"),
     ],
 )
