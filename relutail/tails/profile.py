@@ -59,13 +59,19 @@ class Profile:
         return covariance + np.diag(_NOISE_FLOOR**2 + self.coarseness**4)
 
     def _slope(self) -> np.ndarray:
-        """d log_index / d depth, from a smoothed curve."""
+        """d log_index / d depth: the posterior mean of a smooth slope, whose integral is seen.
+
+        It shrinks to 0 among the top few dozen values. A slope fitted to their noise would
+        shrink their variance just when they stray.
+        """
         at = self.log_odds
-        gaps = np.subtract.outer(at, at)
-        kernel = np.exp(-(gaps**2) / 18)
-        centred = self.log_index - np.average(self.log_index, weights=1 / self.variance)
-        weights = np.linalg.solve(kernel + np.diag(self.variance + 0.01), centred)
-        return np.clip((gaps / 9 * kernel) @ weights, -1, 1) * (1 + np.exp(at))
+        size = 0.7 * self.ranks[1:] / (self.ranks[1:] + 30)
+        prior = np.outer(size, size) * np.exp(-(np.subtract.outer(at, at) ** 2) / 12)
+        integral = (np.tri(len(at)) - np.eye(len(at)) / 2) * np.gradient(at)
+        any_level, roughness = 100, 0.003
+        seen = integral @ prior @ integral.T + any_level + np.diag(self.variance + roughness)
+        by_log_odds = prior @ integral.T @ np.linalg.solve(seen, self.log_index)
+        return -np.clip(by_log_odds, -4, 4) * (1 + np.exp(at))
 
 
 def expected_depth(size: int, ranks: np.ndarray) -> np.ndarray:

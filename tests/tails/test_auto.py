@@ -28,6 +28,20 @@ def test_the_profile_is_unbiased_and_has_the_noise_that_it_claims():
     assert z.var() == pytest.approx(1, abs=4 * np.sqrt(3 / z.size))
 
 
+def test_the_covariance_is_right_where_the_curve_slopes():
+    rng, repeats = np.random.default_rng(0), 200
+    misfits = []
+    for _ in range(repeats):
+        profile = measure(prepare(tail_laws.shifted_pareto(1)(rng, 10_000), "both"))
+        true = np.log(np.diff(profile.depth) / np.diff(np.log(100 + np.exp(profile.depth))))
+        residual = profile.log_index - true
+        misfits.append(residual @ np.linalg.solve(profile.covariance(), residual) / len(true))
+    # Each misfit is χ² over its degrees of freedom.
+    error = np.sqrt(2 / len(true))
+    assert np.mean(misfits) == pytest.approx(1, abs=4 * error / np.sqrt(repeats))
+    assert max(misfits) < 1 + 6 * error
+
+
 def test_standard_laws_are_estimated_closely_and_covered():
     found = pooled(STANDARD, 10_000, 8)
     assert found["coverage"] > least_share(0.95, 8 * len(STANDARD))
