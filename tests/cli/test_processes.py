@@ -46,16 +46,18 @@ def rows_of(process):
 
 
 def finished(folder):
-    saved = folder / "run" / "result.nc"
-    return int(relutail.load(saved).finished.sum()) if saved.exists() else 0
+    return int(relutail.load(folder / "run").finished.sum())
 
 
 def wait_for_a_cell(process, folder):
-    before, deadline = finished(folder), time.monotonic() + PATIENCE
-    while finished(folder) == before:
+    def version():
+        return [file.stat().st_mtime_ns for file in folder.glob("run/result.nc")]
+
+    before, deadline = version(), time.monotonic() + PATIENCE
+    while version() == before:
         assert process.poll() is None, process.communicate()
         assert time.monotonic() < deadline
-        time.sleep(0.01)
+        time.sleep(0.002)
 
 
 def assert_close(rows, expected):
