@@ -223,7 +223,7 @@ def frechet_gamma(alpha: float) -> Draw:
     return lambda rng, n: frechet(alpha)(rng, n) * rng.gamma(2, size=n)
 
 
-# Power tails that `auto` does not know, first tried after its design was fixed.
+# Power tails that `auto` does not know, and that were not used to choose its laws or priors.
 UNKNOWN = [
     *family("log-Laplace", log_laplace, 0.8, 2, 4),
     *family("Gaussian with outliers", outliers, 1, 2, 3),

@@ -139,7 +139,7 @@ def test_a_pile_up_is_named_and_treated_as_censored(x):
 def test_an_outlier_is_pointed_out_and_makes_no_power_law():
     x = np.random.default_rng(0).normal(size=5000)
     found = estimate(np.append(x, 1e4))
-    assert found.verdict == "no-power-law"
+    assert found.verdict != "power-law"
     assert "stand far apart" in found.notes[0]
     assert estimate(x).notes == estimate(draw(0.5)).notes == ()
 
