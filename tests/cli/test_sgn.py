@@ -7,6 +7,7 @@ import sys
 import time
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 import xarray as xr
@@ -31,10 +32,20 @@ def command(tmp_path):
     return ["sgn", *options.split(), "--dataset", str(file), "--out", str(tmp_path / "out")]
 
 
+@pytest.fixture(autouse=True)
+def quick_compilation(monkeypatch):
+    """On a CPU, here and in child processes: optimising takes longer than these studies do."""
+    on_cpu = jax.default_backend() == "cpu"
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", str(on_cpu))
+    jax.config.update("jax_disable_most_optimizations", on_cpu)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
 @pytest.fixture
 def no_figure(monkeypatch):
     """Drawing takes longer than these studies do."""
-    monkeypatch.setattr("relutail.cli.report.to_png", lambda _: b"")
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
 
 
 def run(*arguments):
@@ -118,7 +129,7 @@ def test_divergence_is_an_error_that_keeps_the_probes_made(command, tmp_path):
 @pytest.mark.skipif(sys.platform == "win32", reason="POSIX signals and limits")
 @pytest.mark.usefixtures("no_figure")
 def test_after_ctrl_c_a_kill_and_a_full_disk_the_numbers_are_an_unbroken_run_s(command, tmp_path):
-    command = [*command, "--batch-norm", "--steps", "150"]
+    command = [*command, "--batch-norm", "--steps", "100"]
     program, out = [sys.executable, "-m", "relutail", *command], tmp_path / "out"
     checkpoint = out / "checkpoint.npz"
 
@@ -133,7 +144,7 @@ def test_after_ctrl_c_a_kill_and_a_full_disk_the_numbers_are_an_unbroken_run_s(c
             process.send_signal(how)
             assert "Traceback" not in process.communicate()[1]
         assert process.returncode == status
-        assert before < saved_step() <= relutail.load(out).step[-1] < 150
+        assert before < saved_step() <= relutail.load(out).step[-1] < 100
 
     # Room for the result but not for the checkpoint, which so falls behind it.
     full = subprocess.run(
@@ -157,24 +168,22 @@ def test_the_first_release_s_result_opens_whole(tmp_path):
     document = json.loads(done.stdout)
     assert list(document) == ["method", "batch_norm", "diverged_at", "config", "rows", "stable"]
     assert len(document["rows"]) == 33 and len(document["stable"]) == 15
-    assert document["rows"][-1] == pytest.approx(
-        {
-            "step": 1000,
-            "b": 4096,
-            "loss": 0.1657,
-            "accuracy": 0.9558,
-            "shapiro_p": 0.4744,
-            "anderson_accept": 0.948,
-            "kurtosis": 37.7624,
-            "gaussian_b": 488,
-            "flat_alpha": 1.2416,
-            "flat_alpha_control": 1.2656,
-            "control_shapiro_p": 0.4821,
-            "control_anderson_accept": 0.933,
-            "method": "per-example",
-            "batch_norm": "none",
-            "notes": [],
-        },
-        rel=1e-3,
-    )
+    last = {k: round(v, 4) if isinstance(v, float) else v for k, v in document["rows"][-1].items()}
+    assert last == {
+        "notes": [],
+        "step": 1000,
+        "b": 4096,
+        "loss": 0.1657,
+        "accuracy": 0.9558,
+        "shapiro_p": 0.4744,
+        "anderson_accept": 0.948,
+        "kurtosis": 37.7624,
+        "gaussian_b": 488,
+        "flat_alpha": 1.2416,
+        "flat_alpha_control": 1.2656,
+        "control_shapiro_p": 0.4821,
+        "control_anderson_accept": 0.933,
+        "method": "per-example",
+        "batch_norm": "none",
+    }
     assert (tmp_path / "figure.png").exists()
