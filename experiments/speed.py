@@ -187,7 +187,6 @@ def main() -> None:
     chosen = [parts[name] for name in parser.parse_args().parts]
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the shell runs share the GPU
     warnings.simplefilter("ignore")
-    devices.use_every_core()
     print(f"JAX {jax.__version__} on {devices.describe_devices()}")
     for part in chosen:
         part()

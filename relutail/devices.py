@@ -1,6 +1,5 @@
 """The devices and hosts that JAX runs on, and moving replicas to them and back."""
 
-import contextlib
 import os
 import pickle
 from typing import Any, TypeVar
@@ -12,7 +11,6 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 T = TypeVar("T")
-_MOST_CPU_DEVICES = 16
 _HEARTBEAT_SECONDS = 15
 _JOIN_SECONDS = 120
 
@@ -29,19 +27,17 @@ def describe_devices() -> str:
     return (f"{count} × {name}" if count > 1 else name) + processes
 
 
-def use_every_core() -> None:
-    """Make each core a CPU device, unless the user has chosen or JAX has already started."""
-    chosen = "host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
-    if not chosen and jax.config.jax_num_cpu_devices < 0:  # type: ignore[attr-defined]
-        process = psutil.Process()
-        cores = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count()
-        with contextlib.suppress(RuntimeError):
-            jax.config.update("jax_num_cpu_devices", min(cores or 1, _MOST_CPU_DEVICES))
+def threads() -> int:
+    """How many blocks to run at once. A block keeps only one core of each CPU device busy."""
+    if jax.default_backend() != "cpu" or jax.process_count() > 1:
+        return 1  # processes must meet for each block in the same order
+    process = psutil.Process()
+    cores = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count()
+    return max(1, (cores or 1) // jax.device_count())
 
 
 def join(coordinator: str | None, processes: int | None, process_id: int | None) -> None:
     """Join the other processes of a run; with no coordinator, those of this Slurm job."""
-    use_every_core()
     jax.distributed.initialize(
         coordinator,
         processes,

@@ -46,7 +46,6 @@ class Study:
         self, folder: ResultFolder | None, progress: Progress | None, overwrite: bool
     ) -> xr.Dataset:
         """The result for the cells that were asked for."""
-        devices.use_every_core()
         if isinstance(self.samples, Path) and devices.is_leader():
             check_samples_file(self.samples, self.identity, overwrite)
         self._resume(folder)

@@ -1,5 +1,6 @@
 """The direct engine, and the readable definition: draw a batch, and let Optax apply the update."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +16,8 @@ from relutail.gate.inputs import input_law
 from relutail.gate.origins import Origins
 from relutail.gate.program import Program, program_of
 from relutail.gate.tasks import Parameters, Seen, residual
+
+_dot = partial(jnp.dot, precision="highest")  # a GPU would otherwise round to TF32
 
 
 class State(NamedTuple):
@@ -64,10 +67,9 @@ def gradient(
     program: Program, p: Parameters, state: State, x: Array, label_noise: Array, heads: Array
 ) -> Array:
     """(1/b) Σ r x over the batch x of shape (b, d), in the error's units."""
-    # Sums of products, not matrix products, which a GPU would round to TF32.
-    seen = Seen((x * state.axis).sum(axis=1), (x * state.error).sum(axis=1), label_noise, heads)
+    seen = Seen(_dot(x, state.axis), _dot(x, state.error), label_noise, heads)
     r = residual(program.task, program.algorithm, seen, p, scaling.unit(state.exponent))
-    return (r[:, None] * x).mean(axis=0)
+    return _dot(r, x) / len(x)
 
 
 def observe(state: State) -> tuple[Array, Array]:
@@ -83,10 +85,10 @@ def vectors(state: State, origins: Origins, with_last: bool) -> tuple[np.ndarray
 def _batch(program: Program, p: Parameters, axis: Array, number: Array) -> tuple[Array, ...]:
     b, d = program.b, program.d
     if program.inputs == "normal":
-        half = -(-d // 2)
-        index = jnp.arange(b * half, dtype=jnp.uint32).reshape(b, half)
+        index = jnp.arange(-(-b * d // 2), dtype=jnp.uint32)
         pairs = draws.normal_pairs(p.key, number, Stream.INPUTS, index)
-        z = jnp.concatenate([pairs.real, pairs.imag], axis=1)[:, :d]
+        both = jnp.where(np.array([[True], [False]]), pairs.real, pairs.imag)  # a stack that fuses
+        z = both.ravel()[: b * d].reshape(b, d)
     else:
         words = jnp.stack(draws.bits(p.key, number, Stream.INPUTS))
         key = jax.random.wrap_key_data(words, impl="threefry2x32")
@@ -118,11 +120,11 @@ def _descend(
         change = (change / scale).astype(jnp.float32)
 
     error = optax.apply_updates(state.error, change)
-    error = jnp.where(abs(error).max() == 0, state.error * scaling.ROUND_OFF, error)
-    if program.d == 1 and program.task.has_teacher and not program.task.noisy:
-        error = state.axis * scaling.off_the_origin(state.axis * error, p, state.exponent)
+    if program.d == 1:
+        old, new = state.axis * state.error, state.axis * error
+        error = state.axis * scaling.unstuck(program.task, p, old, new, state.exponent)
 
-    rise = scaling.rescaling(program.task, p, abs(error).max(), state.exponent)
+    rise = scaling.rescaling(program.task, p, jnp.sqrt(_dot(error, error)), state.exponent)
     shrink = scaling.power_of_two(-rise)
     error, exponent = error * shrink, state.exponent + rise
     if program.optimizer is None:

@@ -7,6 +7,7 @@ import numpy as np
 import psutil
 
 from relutail.checks import InputError
+from relutail.devices import threads
 from relutail.gate.cell import Cell
 from relutail.gate.program import program_of
 from relutail.gate.scan import ENGINES
@@ -14,6 +15,7 @@ from relutail.gate.scan import ENGINES
 _HISTORY_VALUES = 4_000_000  # over all replicas, so memory does not grow with steps
 _MOST_RECORDS = 4_000
 _LONGEST_STRIDE = 20
+_FEWEST_LANES = 64  # below this, a further thread costs more than it gains
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,8 @@ def plan_for(cell: Cell) -> Plan:
     tiled = on_cpu and cell.engine == "reduced"
     room = appetite.per_call // stride if tiled else appetite.per_step
     capacity = devices * int(np.clip(room // values, 1, appetite.lanes))
-    piece = _even_share(cell.replicas, capacity)
+    workers = min(threads(), -(-cell.replicas // _FEWEST_LANES))
+    piece = _even_share(-(-cell.replicas // workers), capacity)
     packed = min(appetite.packed_lanes * devices, capacity // 32)
     pieces_per_block = max(1, packed // piece) if cell.engine == "reduced" else 1
     per_device = -(-piece * pieces_per_block // devices)

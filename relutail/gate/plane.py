@@ -16,7 +16,7 @@ from relutail.gate.draws import Stream
 from relutail.gate.program import Program
 from relutail.gate.tasks import Parameters, Seen, residual
 
-_CPU_TILE = 16  # examples drawn at a time: few enough to stay in cache, and to unroll
+_CPU_TILE = 14  # examples drawn at a time: they stay in cache, and XLA fuses no longer a sum
 
 
 class Sums(NamedTuple):
@@ -36,11 +36,9 @@ class Batch(NamedTuple):
 def prepare(program: Program, p: Parameters, steps: Array) -> Batch:
     if not program.wishart:
         coins = not program.task.has_teacher
-        return Batch(heads=draws.fair_coins(p.key, steps, program.b) if coins else None)
+        return Batch(heads=draws.fair_coins(p.key, steps, p.b, program.b) if coins else None)
     # x xᵀ is even in x, so which half of space opens the gate does not matter: only how many do.
-    open_gates = (
-        draws.fair_coins(p.key, steps, program.b) if program.task.gated else jnp.int32(program.b)
-    )
+    open_gates = draws.fair_coins(p.key, steps, p.b, program.b) if program.task.gated else p.b
     energy = draws.chi_squared(p.key, steps, Stream.BATCH_ENERGY, open_gates)
     return Batch(energy=energy, normals=draws.normal_pairs(p.key, steps, Stream.INPUTS))
 

@@ -13,7 +13,7 @@ class Program:
     engine: str
     task: Task
     algorithm: str
-    b: int
+    b: int  # in the Wishart form, only a round bound on it
     d: int  # 0 on the reduced engine, where d is data
     wishart: bool  # the batch's sum has a closed form, so a step's cost is free of b too
     inputs: str | Sampler
@@ -24,13 +24,15 @@ class Program:
 def program_of(cell: Cell) -> Program:
     task, reduced = TASKS[cell.task], cell.engine == "reduced"
     half_gated = (cell.task, cell.algorithm, cell.theta) == ("realizable", "linear-update", 0)
+    wishart = reduced and (half_gated or cell.task == "regression")
+    bound = 128 if cell.b <= 128 or not task.gated else -(-cell.b // 768) * 768
     return Program(
         engine=cell.engine,
         task=task,
         algorithm=cell.algorithm,
-        b=cell.b,
+        b=bound if wishart else cell.b,
         d=0 if reduced else cell.d,
-        wishart=reduced and (half_gated or cell.task == "regression"),
+        wishart=wishart,
         inputs=cell.inputs,
         momentum=cell.momentum,
         optimizer=cell.optimizer,

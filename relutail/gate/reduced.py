@@ -76,7 +76,7 @@ def step(
         sums = draws.stored(
             lambda: plane.example_sums(program, p, number, batch, (e1, across), unit), number
         )
-    move = partial(_move, program.task, program.b, averaging)
+    move = partial(_move, program.task, averaging)
     return jax.vmap(move)(p, state, across, sums, outside)
 
 
@@ -112,7 +112,6 @@ def vectors(
 
 def _move(
     task: Task,
-    b: int,
     averaging: Array,
     p: Parameters,
     state: State,
@@ -122,7 +121,7 @@ def _move(
 ) -> State:
     """One replica's step, given its batch's sums."""
     (old1, old2, old3), (s1, s2, s3, s4) = state.error, state.total
-    rate = p.lr / b
+    rate = p.lr / p.b
     kick = rate * jnp.sqrt(sums.variance)
     inward = jnp.where(p.d >= 2, rate * sums.across, 0)
     sideways = jnp.where(p.d >= 3, kick * outside.kept.real, 0)
@@ -144,11 +143,7 @@ def _move(
     )
     e3 = length
 
-    # An error that cancels exactly is an accident of rounding, and would stay 0 for ever.
-    e1 = jnp.where((e1 == 0) & (p.d == 1), old1 * scaling.ROUND_OFF, e1)
-    if task.has_teacher and not task.noisy:
-        e1 = scaling.off_the_origin(e1, p, state.exponent)
-
+    e1 = scaling.unstuck(task, p, old1, e1, state.exponent)
     largest = jnp.maximum(jnp.maximum(abs(e1), abs(e2)), e3)
     rise = scaling.rescaling(task, p, largest, state.exponent)
     error = tuple(e * scaling.power_of_two(-rise) for e in (e1, e2, e3))

@@ -1,7 +1,9 @@
 """The replica runner: cuts cells into blocks, runs each on every device, and gathers the sample."""
 
 import math
+import threading
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,20 +39,16 @@ def run(
     advanced: Callable[[float], None] = lambda _: None,
 ) -> Iterator[Replicas]:
     """Yield each cell as it finishes, calling `advanced` with each further amount of `work`."""
-    devices.use_every_core()
     groups: dict[tuple, list[Cell]] = {}
     for cell in cells:
         alike = (program_of(cell), plan_for(cell), cell.replicas, cell.steps, cell.window)
         groups.setdefault(alike, []).append(cell)
-    for (_, plan, replicas, *_), group in groups.items():
+    for (_, plan, *_), group in groups.items():
         for first in range(0, len(group), plan.pieces_per_block):
-            # Only a user's optimiser needs float64; the engines name every dtype themselves.
-            with jax.enable_x64(group[0].optimizer is not None):
-                packed = [_Job(cell, plan) for cell in group[first : first + plan.pieces_per_block]]
-                for row in range(0, replicas, plan.piece):
-                    _run_block(packed, slice(row, min(row + plan.piece, replicas)), plan, advanced)
-            while packed:
-                yield packed.pop(0).finish(with_samples)
+            jobs = [_Job(cell, plan) for cell in group[first : first + plan.pieces_per_block]]
+            _run_blocks(jobs, plan, advanced)
+            while jobs:
+                yield jobs.pop(0).finish(with_samples)
 
 
 class _Job:
@@ -58,7 +56,8 @@ class _Job:
 
     def __init__(self, cell: Cell, plan: Plan) -> None:
         self.cell, self.engine = cell, ENGINES[cell.engine]
-        slabs = [(self.engine.initial(cell, slab), slab.teacher_norm) for slab in origins(cell)]
+        with _precision(cell):
+            slabs = [(self.engine.initial(cell, slab), slab.teacher_norm) for slab in origins(cell)]
         self.state, self.teacher_norm = _join(slabs)
         self.steps = np.concatenate([[0], recorded_steps(cell, plan.stride)])
         self.history = np.empty((cell.replicas, len(self.steps), 2), np.float32)
@@ -69,7 +68,7 @@ class _Job:
 
     def block(self, rows: slice) -> tuple[Parameters, Any]:
         replica = np.arange(rows.start, rows.stop, dtype=np.uint32)
-        dtypes = {"seed": np.uint32, "d": np.int32}
+        dtypes = {"seed": np.uint32, "d": np.int32, "b": np.int32}
         shared = {
             name: np.full(len(replica), getattr(self.cell, name), dtypes.get(name, np.float32))
             for name in set(Parameters._fields) - {"replica", "teacher_norm"}
@@ -99,10 +98,26 @@ class _Job:
         return Replicas(cell, average, scale, self.steps, log_norm, cosine, self.teacher_norm, raw)
 
 
-def _run_block(
-    jobs: list[_Job], rows: slice, plan: Plan, advanced: Callable[[float], None]
-) -> None:
-    """Run the same `rows` of each job side by side, from the first step to the last."""
+def _run_blocks(jobs: list[_Job], plan: Plan, advanced: Callable[[float], None]) -> None:
+    cell, stopped, reporting = jobs[0].cell, threading.Event(), threading.Lock()
+
+    def run_block(first: int) -> None:
+        with _precision(cell):
+            for done in _block(jobs, slice(first, min(first + plan.piece, cell.replicas)), plan):
+                if stopped.is_set():
+                    return
+                with reporting:
+                    advanced(done)
+
+    with ThreadPoolExecutor(devices.threads()) as pool:
+        try:
+            list(pool.map(run_block, range(0, cell.replicas, plan.piece)))
+        finally:  # after Ctrl-C, each thread leaves at the end of its call
+            stopped.set()
+
+
+def _block(jobs: list[_Job], rows: slice, plan: Plan) -> Iterator[float]:
+    """Run the same `rows` of each job side by side to the last step, yielding the work done."""
     cell, steps, count = jobs[0].cell, jobs[0].steps, rows.stop - rows.start
     lanes = [slice(i * count, (i + 1) * count) for i in range(len(jobs))]
     padding = np.minimum(np.arange(plan.lanes), lanes[-1].stop - 1)
@@ -111,25 +126,30 @@ def _run_block(
     advance = compiled_stretch(program_of(cell), plan.stride, plan.records_per_call, devices.mesh())
     stretch = plan.stride * plan.records_per_call
 
-    def keep(first: int, history: jax.Array) -> None:
+    def keep(first: int, history: jax.Array) -> float:
         wanted = np.flatnonzero((steps > max(first, 0)) & (steps <= first + stretch))
         records = devices.gather(history)[:, (steps[wanted] - first) // plan.stride - 1]
         for job, lane in zip(jobs, lanes, strict=True):
             job.history[rows, wanted] = records[lane]
-        advanced(len(jobs) * work(cell) * count / cell.replicas / plan.calls)
+        return len(jobs) * work(cell) * count / cell.replicas / plan.calls
 
     waiting = []  # one call runs ahead, so that the devices never wait for the host
     for first in range(cell.steps - plan.calls * stretch, cell.steps, stretch):
         state, history = advance(p, state, np.array([first, cell.steps - cell.window], "i4"))
         waiting.append((first, history))
         if len(waiting) > 1:
-            keep(*waiting.pop(0))
-    keep(*waiting.pop())
+            yield keep(*waiting.pop(0))
+    yield keep(*waiting.pop())
 
     final = [devices.gather(leaf) for leaf in jax.tree.leaves(state)]
     for job, lane in zip(jobs, lanes, strict=True):
         for kept, leaf in zip(jax.tree.leaves(job.state), final, strict=True):
             kept[rows] = leaf[lane]
+
+
+def _precision(cell: Cell) -> Any:
+    """Only a user's optimiser needs float64, whatever the user has set for JAX."""
+    return jax.enable_x64(cell.optimizer is not None)
 
 
 def _join(trees: list[Any]) -> Any:

@@ -10,7 +10,6 @@ from jax import Array, lax
 from relutail.gate.tasks import Parameters, Task
 
 NOTHING_YET = -(2**30)  # the exponent of an empty sum
-ROUND_OFF = 2.0**-24
 
 
 def power_of_two(exponent: Array, limit: int = 126) -> Array:
@@ -23,10 +22,10 @@ def unit(exponent: Array) -> Array:
     return power_of_two(-exponent, limit=60)
 
 
-def rescaling(task: Task, p: Parameters, largest: Array, exponent: Array) -> Array:
-    """The rise in `exponent` that brings the `largest` coordinate into [1, 2), or less far where
+def rescaling(task: Task, p: Parameters, size: Array, exponent: Array) -> Array:
+    """The rise in `exponent` that brings an error of this `size` into [1, 2), or less far where
     the labels would then be too large to square."""
-    rise = jnp.where(largest > 0, _exponent_of(largest), 0)
+    rise = jnp.where(size > 0, _exponent_of(size), 0)
     if task.has_teacher and not task.noisy:
         return rise
     return jnp.maximum(rise, (_exponent_of(p.noise) if task.noisy else 0) - exponent)
@@ -41,13 +40,19 @@ def accumulate(
     return total * power_of_two(total_exponent - top) + term * weight, top
 
 
-def off_the_origin(along_axis: Array, p: Parameters, exponent: Array) -> Array:
-    """For d = 1 without noise. A weight of the wrong sign decays to 0 until a step overshoots and
-    frees it, but w* + e would round to exactly 0 and stay there. Its size no longer matters by
-    then, so it is held at 2⁻¹⁶ of the teacher."""
+def unstuck(task: Task, p: Parameters, old: Array, new: Array, exponent: Array) -> Array:
+    """The `new` error along the axis, kept from two traps that rounding sets at d = 1 without noise.
+
+    The error can cancel to exactly 0, and would stay there. And a weight of the wrong sign decays
+    until a step overshoots and frees it, but w* + e would round to 0 first. Its size no longer
+    matters by then, so it is held at 2⁻¹⁶ of the teacher.
+    """
+    if task.noisy or not task.has_teacher:
+        return new
     origin = -p.teacher_norm * unit(exponent)
     floor = origin * (1 + 2.0**-16)
-    return jnp.where((p.d == 1) & (along_axis <= origin) & (along_axis > floor), floor, along_axis)
+    freed = jnp.where((new <= origin) & (new > floor), floor, new)
+    return jnp.where(p.d == 1, jnp.where(new == 0, old * 2.0**-24, freed), new)
 
 
 def log_norm(square: Array, exponent: Array) -> Array:

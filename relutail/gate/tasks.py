@@ -19,6 +19,7 @@ class Parameters(NamedTuple):
     seed: Array
     replica: Array
     d: Array
+    b: Array
     lr: Array
     teacher_norm: Array
     noise: Array
