@@ -16,6 +16,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 
 import jax
@@ -54,37 +55,36 @@ def baseline(
 ) -> tuple[float, float]:
     """Seconds for a whole cell, and for its compilation."""
     on_gpu = make is baselines.textbook_jax and jax.default_backend() != "cpu"
-    values = 5e10 if on_gpu else 5e8 if make is baselines.textbook_jax else 1.5e8
-    steps = int(np.clip(values / (baselines.REPLICAS * b * d), 4, STEPS))
+    values = 5e10 if on_gpu else 3e8 if make is baselines.textbook_jax else 1e8
+    steps = int(np.clip(values / (baselines.REPLICAS * b * d), 3, STEPS))
     run = make(d, b, steps, task, algorithm)
     first = seconds(run)
     warm = seconds(run, 3 if make is baselines.textbook_jax else 1)
     return warm * STEPS / steps, max(first - warm, 0)
 
 
+def draw_rate(tile: int, lanes: int, normals: float) -> float:
+    """Normals a second from the tuned generator alone, on every core or device."""
+    steps, index = int(normals / (2 * tile * lanes)), np.arange(tile)[:, None]
+
+    @jax.jit
+    def draw(replicas: jax.Array) -> jax.Array:
+        def step(number: jax.Array, _: jax.Array) -> jax.Array:
+            return draws.normal_pairs((jnp.uint32(0), replicas), number, draws.Stream.INPUTS, index)
+
+        return jax.lax.fori_loop(0, steps, step, jnp.zeros((tile, len(replicas)), jnp.complex64))
+
+    blocks = [devices.scatter(np.arange(lanes * jax.device_count(), dtype=np.uint32))]
+    blocks *= devices.threads()
+    with ThreadPoolExecutor(len(blocks)) as pool:
+        taken = seconds(lambda: list(pool.map(lambda b: draw(b).block_until_ready(), blocks)), 3)
+    return 2 * tile * steps * sum(map(len, blocks)) / taken
+
+
 def best_draw_rate() -> float:
-    """Normals a second from the tuned generator alone, on every device, in its best layout."""
-    rates = []
-    on_cpu = jax.default_backend() == "cpu"
-    for tile, lanes in ((8, 256), (16, 512), (64, 512)) if on_cpu else ((64, 2**16), (64, 2**18)):
-        steps = int((2e8 if on_cpu else 2e10) / (tile * lanes))
-
-        @jax.jit
-        def draw(replicas: jax.Array, tile: int = tile, steps: int = steps) -> jax.Array:
-            def step(number: jax.Array, _: jax.Array) -> jax.Array:
-                index = jnp.arange(tile)[:, None]
-                key = jnp.uint32(0), replicas
-                return draws.normal_pairs(key, number, draws.Stream.INPUTS, index)
-
-            return jax.lax.fori_loop(
-                0, steps, step, jnp.zeros((tile, len(replicas)), jnp.complex64)
-            )
-
-        replicas = devices.scatter(np.arange(lanes * jax.device_count(), dtype=np.uint32))
-        draw(replicas).block_until_ready()
-        taken = seconds(lambda draw=draw, replicas=replicas: draw(replicas).block_until_ready())
-        rates.append(2 * tile * len(replicas) * steps / taken)
-    return max(rates)
+    if jax.default_backend() == "cpu":
+        return max(draw_rate(tile, lanes, 2e8) for tile, lanes in ((8, 256), (16, 512), (64, 512)))
+    return max(draw_rate(64, lanes, 4e10) for lanes in (2**16, 2**18))
 
 
 def words_per_step(d: int, b: int, algorithm: str = "sgd", engine: str = "", task: str = "") -> int:

@@ -69,13 +69,15 @@ def progress(description: str) -> Iterator[Callable[[float, float], None]]:
 
 
 def _progress_log(description: str) -> Callable[[float, float], None]:
-    began = last = time.monotonic()
+    marks: list[tuple[float, float]] = []  # the first report comes after compilation
 
     def report(done: float, total: float) -> None:
-        nonlocal last
-        if done and time.monotonic() - last > _SECONDS_BETWEEN_LOG_LINES:
-            last = time.monotonic()
-            left = (last - began) * (total - done) / done
+        now = time.monotonic()
+        if not marks:
+            marks.append((now, done))
+        elif now - marks[-1][0] > _SECONDS_BETWEEN_LOG_LINES and done > marks[0][1]:
+            marks.append((now, done))
+            left = (now - marks[0][0]) * (total - done) / (done - marks[0][1])
             warn(f"{description}: {done / total:.0%}, about {left:.0f} s left")
 
     return report
