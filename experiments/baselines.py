@@ -1,6 +1,6 @@
 """The code that a researcher would write for one cell, in JAX, NumPy and Numba, in float32.
 
-Each function returns a `run()` that trains the replicas and returns their averaged errors.
+Each function compiles, and returns a `run()` that trains the replicas and returns their averaged errors.
 """
 
 from collections.abc import Callable
@@ -42,7 +42,8 @@ def textbook_jax(d: int, b: int, steps: int, task: str, algorithm: str) -> Run:
         (_, total), _ = jax.lax.scan(step, (jnp.ones(d), jnp.zeros(d)), drawn)
         return total / window - teacher
 
-    train, keys = jax.jit(jax.vmap(replica)), jax.random.split(jax.random.key(0), REPLICAS)
+    keys = jax.random.split(jax.random.key(0), REPLICAS)
+    train = jax.jit(jax.vmap(replica)).lower(keys).compile()
     return lambda: np.asarray(train(keys))
 
 
@@ -72,6 +73,7 @@ def numpy_loop(d: int, b: int, steps: int, task: str, algorithm: str) -> Run:
 
 def numba_loop(d: int, b: int, steps: int, task: str, algorithm: str) -> Run:
     """Plain loops, with the replicas in parallel."""
+    _numba_train(1, 1, 1, False, False)
     return lambda: _numba_train(d, b, steps, task == "mixture", algorithm == "sgd")
 
 

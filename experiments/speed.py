@@ -54,13 +54,15 @@ def baseline(
     make: Callable, d: int, b: int, task: str = "realizable", algorithm: str = "sgd"
 ) -> tuple[float, float]:
     """Seconds for a whole cell, and for its compilation."""
-    on_gpu = make is baselines.textbook_jax and jax.default_backend() != "cpu"
-    values = 5e10 if on_gpu else 3e8 if make is baselines.textbook_jax else 1e8
-    steps = int(np.clip(values / (baselines.REPLICAS * b * d), 3, STEPS))
+    if make is not baselines.textbook_jax:
+        draws_timed = 1.5e8
+    else:
+        draws_timed = 5e10 if jax.default_backend() != "cpu" else 5e9 if b * d <= 1000 else 7e8
+    steps = int(np.clip(draws_timed / (baselines.REPLICAS * b * d), 3, STEPS))
+    began = time.perf_counter()
     run = make(d, b, steps, task, algorithm)
-    first = seconds(run)
-    warm = seconds(run, 3 if make is baselines.textbook_jax else 1)
-    return warm * STEPS / steps, max(first - warm, 0)
+    compiling = time.perf_counter() - began
+    return seconds(run) * STEPS / steps, compiling
 
 
 def draw_rate(tile: int, lanes: int, normals: float) -> float:
