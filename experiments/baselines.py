@@ -1,6 +1,6 @@
 """The code that a researcher would write for one cell, in JAX, NumPy and Numba, in float32.
 
-Each function compiles, and returns a `run()` that trains the replicas and returns their averaged errors.
+Each function compiles, and returns a `run()` that gives the replicas' averaged errors.
 """
 
 from collections.abc import Callable

@@ -3,7 +3,7 @@
 import difflib
 import math
 import numbers
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 
@@ -48,6 +48,21 @@ def choice(name: str, value: Any, options: Collection[str]) -> str:
             f"{name} must be one of {', '.join(options)}; not {value!r}.{suggest(value, options)}"
         )
     return value
+
+
+def is_list(value: Any) -> bool:
+    return (
+        isinstance(value, Iterable) and not isinstance(value, str) and getattr(value, "ndim", 1) > 0
+    )
+
+
+def listed(name: str, given: Any) -> list[Any]:
+    """The values of an option that takes one or several."""
+    values = given.tolist() if hasattr(given, "tolist") else given
+    values = list(values) if is_list(values) else [values]
+    if not values:
+        raise InputError(f"{name} has no values. Give at least one.")
+    return values
 
 
 def suggest(value: Any, options: Collection[str]) -> str:

@@ -1,6 +1,6 @@
 """`predict`, and its labelled result."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -11,9 +11,8 @@ from relutail import checks
 from relutail.checks import InputError
 from relutail.files.results import stamp
 from relutail.gate.cell import Cell
-from relutail.gate.sweeps import SWEPT, is_list, make_cells
+from relutail.gate.sweeps import SWEPT, make_cells
 from relutail.gate.tasks import TASKS
-from relutail.study import Progress
 from relutail.theory import prediction
 from relutail.theory.phases import phase_curves
 from relutail.theory.prediction import Prediction
@@ -66,7 +65,7 @@ def predict(
     swept = {"d": d, "b": b, "lr": lr, "algorithm": algorithm}
     request = Request(swept | options | {"task": task}, method)
     predictions = request.run()
-    if any(map(is_list, swept.values())):
+    if any(map(checks.is_list, swept.values())):
         return request.label(predictions)
     return Forecast(**vars(predictions[0]), _request=request)
 
@@ -95,7 +94,7 @@ class Request:
             | {"method": method}
         )
 
-    def run(self, progress: Progress | None = None) -> list[Prediction]:
+    def run(self, progress: Callable[[int, int], None] | None = None) -> list[Prediction]:
         predictions = []
         for cell in self.cells:
             predictions.append(prediction.predict_cell(cell, self.method))

@@ -8,13 +8,13 @@ from typing import Any
 import xarray as xr
 
 from relutail import devices
-from relutail.checks import InputError
+from relutail.checks import InputError, is_list
 from relutail.files.folder import ResultFolder
 from relutail.files.results import stamp
 from relutail.files.samples import check_samples_file, write_samples
 from relutail.gate import plan, runner
 from relutail.gate.cell import Cell
-from relutail.gate.sweeps import SWEPT, is_list, make_cells
+from relutail.gate.sweeps import SWEPT, make_cells
 from relutail.measure.row import measure
 from relutail.measure.samples import raw_sample
 from relutail.tables.gate import Key, Record, assemble, records_of

@@ -1,6 +1,7 @@
 import json
 from typing import NamedTuple
 
+import jax
 import pytest
 from hypothesis import settings
 
@@ -32,3 +33,13 @@ def command(capsys, tmp_path, monkeypatch):
         return Outcome(stop.value.code, *capsys.readouterr())
 
     return invoke
+
+
+@pytest.fixture
+def quick_compilation(monkeypatch):
+    """For small arrays on a CPU, optimising the code takes longer than running it."""
+    on_cpu = jax.default_backend() == "cpu"
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", str(on_cpu))
+    jax.config.update("jax_disable_most_optimizations", on_cpu)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)

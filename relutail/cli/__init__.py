@@ -37,7 +37,7 @@ def _exit_at_once_on_interrupt() -> None:
             pass
         show_cursor = b"\x1b[?25h" if os.isatty(2) else b""
         try:
-            os.write(2, show_cursor + b"\nInterrupted. The same command carries on from here.\n")
+            os.write(2, show_cursor + b"\nInterrupted. The same command resumes what it saved.\n")
         finally:
             os._exit(130)
 

@@ -36,7 +36,8 @@ def display(result: xr.Dataset) -> None:
             cells = [{swept: f"{row[swept]:.10g}"} | columns(row) for row in group]
             if columns is _tail_columns or not noise:
                 for line, row in zip(cells, group, strict=True):
-                    line |= {"verdict": row["verdict"], "notes": notes.marks(row["notes"])}
+                    shown = (note for note in row["notes"] if not note.endswith(tables.NULL))
+                    line |= {"verdict": row["verdict"], "notes": notes.marks(shown)}
             print_table(list(cells[0]), [list(line.values()) for line in cells])
     say()
     if config["task"] == "mixture" and len(rows) == 1:

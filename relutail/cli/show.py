@@ -36,6 +36,9 @@ def show(
     print_result(saved, as_json)
     file = result / RESULT_FILE if result.is_dir() else result
     figure = file.with_name("figure.png") if file.name == RESULT_FILE else file.with_suffix(".png")
+    if file.name != RESULT_FILE and figure.exists() and not overwrite:
+        warn(f"{figure} is already there, and was kept. Pass --overwrite to draw the figure in it.")
+        return
     try:
         write_whole(figure, lambda stream: stream.write(to_png(plot(saved))))
         warn(f"The figure is {figure}")

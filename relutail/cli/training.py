@@ -101,4 +101,4 @@ def _run(
     if others := int(everything["finished"].sum()) - len(study.cells):
         warn(f"Those files also keep the folder's earlier cells: {others:,}.")
     if warnings := warnings_of(result):
-        warn("\n".join(warnings) if as_json else "Warning: some rows carry one; see their notes.")
+        warn("\n".join(warnings) if as_json else "Some rows have a warning: see the notes.")

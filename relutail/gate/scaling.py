@@ -41,7 +41,7 @@ def accumulate(
 
 
 def unstuck(task: Task, p: Parameters, old: Array, new: Array, exponent: Array) -> Array:
-    """The `new` error along the axis, kept from two traps that rounding sets at d = 1 without noise.
+    """The `new` error along the axis, kept from two traps of rounding at d = 1 without noise.
 
     The error can cancel to exactly 0, and would stay there. And a weight of the wrong sign decays
     until a step overshoots and frees it, but w* + e would round to 0 first. Its size no longer

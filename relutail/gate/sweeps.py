@@ -2,10 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Iterable
 from typing import Any
 
-from relutail.checks import InputError
+from relutail.checks import InputError, listed
 from relutail.gate.cell import Cell, make_cell
 from relutail.gate.tasks import RULES
 
@@ -29,24 +28,10 @@ def paper_sweep(name: str, options: dict[str, Any]) -> dict[str, Any]:
     return defaults | {key: value for key, value in options.items() if value is not None}
 
 
-def is_list(value: Any) -> bool:
-    return (
-        isinstance(value, Iterable) and not isinstance(value, str) and getattr(value, "ndim", 1) > 0
-    )
-
-
 def make_cells(options: dict[str, Any]) -> list[Cell]:
     """Every distinct combination of the swept options, each checked."""
-    lists = [_values(name, options.get(name)) for name in SWEPT]
+    lists = [listed(name, options.get(name)) for name in SWEPT]
     if (count := math.prod(map(len, lists))) > _MOST_CELLS:
         raise InputError(f"That is {count:,} cells, and a sweep takes at most {_MOST_CELLS:,}.")
     combinations = (dict(zip(SWEPT, values, strict=True)) for values in itertools.product(*lists))
     return list(dict.fromkeys(make_cell(**options | swept) for swept in combinations))
-
-
-def _values(name: str, given: Any) -> list[Any]:
-    values = given.tolist() if hasattr(given, "tolist") else given
-    values = list(values) if is_list(values) else [values]
-    if not values:
-        raise InputError(f"{name} has no values. Give at least one.")
-    return values

@@ -10,7 +10,7 @@ from relutail.gate.runner import Replicas
 from relutail.gate.tasks import TASKS
 from relutail.measure.curves import curves
 from relutail.measure.tail import Tail, find_tail
-from relutail.tables.gate import WARNING, Record
+from relutail.tables.gate import NULL, WARNING, Record
 from relutail.tails.block_sum import BlockSum, block_sum
 from relutail.theory.prediction import Prediction, predict_cell
 
@@ -37,7 +37,7 @@ def measure(replicas: Replicas) -> Record:
         warnings += _run_warnings(replicas, curve, diverged)
         notes = [WARNING + warning for warning in warnings] + _estimate_notes(paper)
     if not TASKS[cell.task].has_teacher:
-        notes.append("The mixture has no teacher, so log10_error is null.")
+        notes.append(f"The mixture has no teacher, so log10_error{NULL}")
     if not TASKS[cell.task].gated and cell.algorithm != "sgd":
         notes.append("Regression has no gate, so every algorithm is plain SGD.")
     if cell.optimizer is not None and not callable(cell.optimizer):
@@ -95,5 +95,6 @@ def _run_warnings(replicas: Replicas, curve: dict[str, np.ndarray], diverged: in
 
 
 def _theory_notes(theory: Prediction) -> list[str]:
-    # The note that every run without label noise would carry is in the manual instead.
-    return list(theory.notes) if TASKS[theory.task].noisy else []
+    if TASKS[theory.task].noisy:
+        return list(theory.notes)
+    return [f"Without label noise theory predicts no index, so alpha_theory{NULL}"]

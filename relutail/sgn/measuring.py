@@ -44,12 +44,8 @@ class Protocol:
         cls, name: str, sizes: Any, minibatches: Any, directions: Any, method: Any
     ) -> "Protocol":
         """`name` is what the caller knows `sizes` as."""
-        sizes = sizes.tolist() if hasattr(sizes, "tolist") else sizes
-        listed = sizes if is_list(sizes) else [sizes]
-        if not listed:
-            raise checks.InputError(f"{name} must hold at least one batch size.")
         return cls(
-            tuple(checks.whole(name, size, 1, MAX_BATCH) for size in listed),
+            tuple(checks.whole(name, size, 1, MAX_BATCH) for size in checks.listed(name, sizes)),
             checks.whole("minibatches", minibatches, MIN_VALUES, MAX_VALUES),
             checks.whole("directions", directions, 1, _MAX_DIRECTIONS),
             checks.choice("method", method, METHODS),
@@ -65,10 +61,6 @@ class Protocol:
                 f"A probe of {self.directions:,} directions takes from 2 to {most:,} examples, "
                 f"not {n:,}." + (" Use fewer examples." if n > most else "")
             )
-
-
-def is_list(value: Any) -> bool:
-    return isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0
 
 
 @dataclass(frozen=True, repr=False)

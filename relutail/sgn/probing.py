@@ -12,15 +12,7 @@ from jax.tree_util import Partial
 
 from relutail import checks
 from relutail.checks import InputError
-from relutail.sgn.measuring import (
-    BY_BATCH_SIZE,
-    Draws,
-    Probe,
-    Protocol,
-    is_list,
-    measure,
-    sketch_for,
-)
+from relutail.sgn.measuring import BY_BATCH_SIZE, Draws, Probe, Protocol, measure, sketch_for
 from relutail.sgn.noise import Problem, is_mean_over_examples
 
 Loss = Callable[[Any, Any], jax.Array]
@@ -76,7 +68,7 @@ def probe(
                 'each other, as under BatchNorm in training mode, pass method="minibatch".'
             )
         found = measure(problem, sketch, protocol, draws, separable)
-    if is_list(b):
+    if checks.is_list(b):
         return found
     single = {name: getattr(found, name).item() for name in ("b", *BY_BATCH_SIZE)}
     return dataclasses.replace(found, **single)

@@ -9,6 +9,7 @@ from relutail.files.results import config_of
 
 AXES = ("algorithm", "lr", "b", "d")
 WARNING = "Warning: "  # opens each note that makes a row's numbers unsafe to use
+NULL = " is null."  # ends each note on a field that the task never has
 Key = tuple[str, float, int, int]
 
 # Each variable's description, and what it holds when it is undefined.

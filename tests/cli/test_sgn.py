@@ -7,7 +7,6 @@ import sys
 import time
 from pathlib import Path
 
-import jax
 import numpy as np
 import pytest
 import xarray as xr
@@ -19,6 +18,7 @@ from relutail.cli.sgn import sgn
 from relutail.sgn.datasets import Examples
 from relutail.sgn.training import Trainer
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "sgn-v1" / "result.nc"
 
 
@@ -30,16 +30,6 @@ def command(tmp_path):
     np.savez(file, x=x, y=x[:, 0] > 0)
     options = "--model fc3 --b 8 --probe-b 64,2 --every 5 --minibatches 100 --directions 30"
     return ["sgn", *options.split(), "--dataset", str(file), "--out", str(tmp_path / "out")]
-
-
-@pytest.fixture(autouse=True)
-def quick_compilation(monkeypatch):
-    """On a CPU, here and in child processes: optimising takes longer than these studies do."""
-    on_cpu = jax.default_backend() == "cpu"
-    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", str(on_cpu))
-    jax.config.update("jax_disable_most_optimizations", on_cpu)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
 
 
 @pytest.fixture

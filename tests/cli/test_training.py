@@ -1,4 +1,5 @@
 import csv
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -25,6 +26,7 @@ def test_sweep_dim_saves_what_show_prints_again(command):
         for d in (10, 20, 50, 100, 200, 400, 700, 1000)
     ]
     assert rows[0].keys() >= set(ROW.split())
+    assert any("alpha_theory is null" in note for note in rows[0]["notes"])
     table = list(csv.DictReader(Path("run/table.csv").read_text("utf-8").splitlines()))
     assert [float(line["alpha"]) for line in table] == [row["alpha"] for row in rows]
     Path("run/figure.png").unlink()
@@ -33,6 +35,15 @@ def test_sweep_dim_saves_what_show_prints_again(command):
     shown = command("show run/result.nc").out
     assert f"{rows[3]['alpha']:.3f}" in shown
     assert max(len(line) for line in shown.splitlines() if "e+0" in line) <= 80
+
+
+def test_show_spares_a_picture_of_the_same_name(command):
+    shutil.copy(Path(__file__).parents[1] / "fixtures/gate-v1/result.nc", "mine.nc")
+    Path("mine.png").write_text("mine")
+    assert "was kept" in command("show mine.nc").err
+    assert Path("mine.png").read_text() == "mine"
+    command("show mine.nc --overwrite")
+    assert Path("mine.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_mixture_sweeps_take_the_papers_settings(command):

@@ -1,4 +1,5 @@
 import errno
+import json
 import os
 from pathlib import Path
 
@@ -21,6 +22,18 @@ def result(values=(1.5, np.nan), seed=0):
     return stamp(dataset, "gate", {"seed": seed}, "cpu")
 
 
+def assert_holds(document, promised):
+    """A later release may add fields, but keeps each with its value."""
+    if isinstance(promised, dict):
+        for name, value in promised.items():
+            assert_holds(document[name], value)
+    elif isinstance(promised, list):
+        for item, value in zip(document, promised, strict=True):
+            assert_holds(item, value)
+    else:
+        assert document == promised
+
+
 @settings(max_examples=20)
 @given(st.lists(st.floats(), min_size=1, max_size=5))
 def test_results_come_back_whole(tmp_path_factory, values):
@@ -35,6 +48,8 @@ def test_results_of_format_1_open_whole(folder):
     saved = relutail.load(folder)
     stored = xr.load_dataset(folder / "result.nc", engine="h5netcdf")
     xr.testing.assert_equal(saved[list(stored)], stored)
+    promised = json.loads((folder / "document.json").read_text("utf-8"))
+    assert_holds(json.loads(tables.to_json(saved)), promised)
     assert len(tables.to_csv(saved).splitlines()) > 1
     assert relutail.plot(saved).axes
 

@@ -1,9 +1,10 @@
 import dataclasses
 
+import jax
 import numpy as np
 import pytest
 
-from relutail.gate import plan
+from relutail.gate import plan, runner
 from relutail.gate.cell import make_cell
 from relutail.gate.runner import run
 from relutail.gate.scan import compiled_stretch
@@ -38,6 +39,17 @@ def test_the_cut_changes_no_draw(cut, monkeypatch):
     for one, other in zip(whole, run(cells), strict=True):
         np.testing.assert_allclose(one.log_norm, other.log_norm, atol=2e-3)
         np.testing.assert_allclose(one.average, other.average, atol=2e-3 * abs(one.average).max())
+
+
+@pytest.mark.parametrize("task", ["noisy", "mixture"])
+def test_the_accelerators_program_makes_the_same_draws(task, monkeypatch):
+    cells = [make_cell(task=task, d=d, b=20, replicas=33, steps=40, lr=0.05) for d in (3, 30)]
+    here = list(run(cells))
+    other = "gpu" if jax.default_backend() == "cpu" else "cpu"
+    monkeypatch.setattr(jax, "default_backend", lambda: other)
+    monkeypatch.setattr(runner, "compiled_stretch", compiled_stretch.__wrapped__)
+    for one, there in zip(here, run(cells), strict=True):
+        np.testing.assert_allclose(one.log_norm, there.log_norm, atol=2e-3)
 
 
 def test_a_sweep_over_d_and_lr_compiles_once():

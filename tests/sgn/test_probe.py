@@ -165,7 +165,7 @@ def test_a_change_in_what_the_loss_closes_over_is_seen():
     ("change", "message"),
     [
         ({"b": 0}, "b must be at least 1"),
-        ({"b": []}, "at least one batch size"),
+        ({"b": []}, "b has no values"),
         ({"b": "32"}, "whole number"),
         ({"b": [[1, 2], 3]}, "whole number"),
         ({"minibatches": 5001}, "at most 5,000"),
