@@ -82,8 +82,8 @@ def _box_muller(radial: Array, angular: Array) -> Array:
     return lax.complex(jnp.where(radial & 1 == 1, radius, -radius) * cosine, radius * sine)
 
 
-def fair_coins(key: Key, step: Array, count: Array, most: int) -> Array:
-    """The number of heads in `count` tosses, which is at `most` so many: Binomial(count, ½)."""
+def fair_coins(key: Key, step: Array, count: Array) -> Array:
+    """The number of heads in `count` tosses: Binomial(count, ½)."""
 
     def add_64_tosses(index: Array, heads: Array) -> Array:
         for half, word in enumerate(bits(key, step, Stream.COINS, index)):
@@ -92,7 +92,7 @@ def fair_coins(key: Key, step: Array, count: Array, most: int) -> Array:
         return heads
 
     none = jnp.zeros(jnp.broadcast_shapes(key[1].shape, step.shape), jnp.int32)
-    return lax.fori_loop(0, -(-most // 64), add_64_tosses, none)
+    return lax.fori_loop(0, -(-count.max() // 64), add_64_tosses, none)
 
 
 def chi_squared(key: Key, step: Array, stream: Stream, freedom: Array) -> Array:

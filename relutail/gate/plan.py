@@ -1,6 +1,6 @@
 """How a cell is cut up to suit the machine. The cut never changes a draw."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 import numpy as np
@@ -52,8 +52,8 @@ def plan_for(cell: Cell) -> Plan:
     stride = int(np.clip(cell.steps // 200, 1, _LONGEST_STRIDE))
 
     # The reduced engine draws a tile at a time on a CPU, so b does not crowd the cache.
-    tiled = on_cpu and cell.engine == "reduced"
-    room = appetite.per_call // stride if tiled else appetite.per_step
+    cached = on_cpu and cell.engine == "reduced"
+    room = appetite.per_call // stride if cached else appetite.per_step
     capacity = devices * int(np.clip(room // values, 1, appetite.lanes))
     workers = min(threads(), -(-cell.replicas // _FEWEST_LANES))
     piece = _even_share(-(-cell.replicas // workers), capacity)
@@ -78,7 +78,9 @@ def recorded_steps(cell: Cell, stride: int) -> np.ndarray:
 
 def work(cell: Cell) -> float:
     """Roughly proportional to a cell's time, for the progress bar."""
-    return cell.replicas * cell.steps * ENGINES[cell.engine].values_per_step(program_of(cell))
+    program = program_of(cell)
+    unrounded = replace(program, b=min(cell.b, program.b))
+    return cell.replicas * cell.steps * ENGINES[cell.engine].values_per_step(unrounded)
 
 
 def check_memory(cell: Cell, with_samples: bool) -> None:

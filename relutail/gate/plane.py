@@ -4,7 +4,7 @@ The residuals depend on nothing outside that plane, so there Σ r x is just √(
 normal vector. Three sums are therefore all that a step needs.
 """
 
-from functools import reduce
+from functools import partial, reduce
 from typing import NamedTuple
 
 import jax
@@ -13,10 +13,8 @@ from jax import Array, lax
 
 from relutail.gate import draws
 from relutail.gate.draws import Stream
-from relutail.gate.program import Program
+from relutail.gate.program import CPU_TILE, Program
 from relutail.gate.tasks import Parameters, Seen, residual
-
-_CPU_TILE = 14  # examples drawn at a time: they stay in cache, and XLA fuses no longer a sum
 
 
 class Sums(NamedTuple):
@@ -36,9 +34,9 @@ class Batch(NamedTuple):
 def prepare(program: Program, p: Parameters, steps: Array) -> Batch:
     if not program.wishart:
         coins = not program.task.has_teacher
-        return Batch(heads=draws.fair_coins(p.key, steps, p.b, program.b) if coins else None)
+        return Batch(heads=draws.fair_coins(p.key, steps, p.b) if coins else None)
     # x xᵀ is even in x, so which half of space opens the gate does not matter: only how many do.
-    open_gates = draws.fair_coins(p.key, steps, p.b, program.b) if program.task.gated else p.b
+    open_gates = draws.fair_coins(p.key, steps, p.b) if program.task.gated else p.b
     energy = draws.chi_squared(p.key, steps, Stream.BATCH_ENERGY, open_gates)
     return Batch(energy=energy, normals=draws.normal_pairs(p.key, steps, Stream.INPUTS))
 
@@ -64,13 +62,10 @@ def example_sums(
     unit: Array,
 ) -> Sums:
     """The sums, from two normals an example. `error` is its parts along and across the axis."""
-    task, b = program.task, program.b
-    on_cpu = jax.default_backend() == "cpu"
-    tiles = -(-b // _CPU_TILE) if on_cpu else 1
-    tile = -(-b // tiles)
+    task, tile = program.task, CPU_TILE if program.tiled else program.b
 
-    def add_tile(sums: Sums, first: Array) -> tuple[Sums, None]:
-        index = (first + jnp.arange(tile, dtype=jnp.int32))[:, None]
+    def add_tile(which: Array | int, sums: Sums) -> Sums:
+        index = (which * tile + jnp.arange(tile, dtype=jnp.int32))[:, None]
         z = draws.normal_pairs(p.key, number, Stream.INPUTS, index)
         noise = (
             draws.normal_pairs(p.key, number, Stream.LABEL_NOISE, index).real if task.noisy else 0.0
@@ -79,14 +74,17 @@ def example_sums(
         shift, spread = task.shift_and_spread(heads, p)
         x_along, x_across = shift + spread * z.real, spread * z.imag
         seen = Seen(x_along, error[0] * x_along + error[1] * x_across, noise, heads)
-        r = residual(task, program.algorithm, seen, p, unit)
-        r = jnp.where(index < b, r, 0) if tiles * tile > b else r
+        misfits = partial(residual, task, program.algorithm, seen, p, unit)
+        if program.tiled:  # fused into the three sums, the mask would stop them vectorising
+            r = draws.stored(lambda: jnp.where(index < p.b, misfits(), 0), number)
+        else:
+            r = misfits()
         terms = (r * x_along, r * x_across, (r * spread) ** 2)
-        if on_cpu:
-            return Sums(*(reduce(jnp.add, t, s) for t, s in zip(terms, sums, strict=True))), None
-        return Sums(*(term.sum(axis=0) for term in terms)), None
+        if jax.default_backend() == "cpu":
+            return Sums(*(reduce(jnp.add, t, s) for t, s in zip(terms, sums, strict=True)))
+        return Sums(*(term.sum(axis=0) for term in terms))
 
     zeros = Sums(*[jnp.zeros_like(unit)] * 3)
-    if tiles == 1:
-        return add_tile(zeros, jnp.int32(0))[0]
-    return lax.scan(add_tile, zeros, jnp.arange(tiles, dtype=jnp.int32) * tile)[0]
+    if not program.tiled:
+        return add_tile(0, zeros)
+    return lax.fori_loop(0, -(-p.b.max() // tile), add_tile, zeros)

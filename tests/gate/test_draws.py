@@ -85,7 +85,7 @@ def test_chi_squared_is_exact_from_one_to_ten_million_degrees_of_freedom():
 
 @pytest.mark.parametrize("count", [1, 32, 33, 64, 700])
 def test_fair_coins(count):
-    heads = np.asarray(draws.fair_coins(KEY, STEPS[:100], count, 768)).ravel()
+    heads = np.asarray(draws.fair_coins(KEY, STEPS[:100], jnp.int32(count))).ravel()
     share = np.cumsum(np.bincount(heads, minlength=count + 1)) / heads.size
     assert len(share) == count + 1
     assert (

@@ -59,6 +59,13 @@ def test_a_sweep_over_d_and_lr_compiles_once():
     assert compiled_stretch.cache_info().misses == 1
 
 
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="an accelerator draws b at once")
+def test_a_sweep_over_large_batches_compiles_once():
+    compiled_stretch.cache_clear()
+    assert len(list(run([make_cell(b=b, replicas=32, steps=9) for b in (15, 64, 700)]))) == 3
+    assert compiled_stretch.cache_info().misses == 1
+
+
 def test_the_history_does_not_grow_with_steps():
     for steps in (10**5, 10**9):
         cell = make_cell(steps=steps)
