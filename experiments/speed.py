@@ -166,7 +166,7 @@ def theory() -> None:
             for b in (1, 10, 300, 10**4):
                 heavy = relutail.predict(task=task, d=d, b=b).lr_infinite_variance
                 for lr in (heavy / 100, heavy * 0.9, heavy):
-                    times.append(seconds(partial(relutail.predict, task=task, d=d, b=b, lr=lr)))
+                    times.append(seconds(partial(relutail.predict, task=task, d=d, b=b, lr=lr), 3))
     print(
         f"\nQuadrature, {len(times)} cells: median {np.median(times):.3f} s, max {max(times):.3f} s"
     )

@@ -15,6 +15,7 @@ from relutail.gate.inputs import input_law
 from relutail.gate.tasks import TASKS
 
 _LABEL_DRAWS = 2 * 10**7
+_KEPT_INPUTS = 8 * 10**7
 
 
 class Moments(NamedTuple):
@@ -87,17 +88,16 @@ class SampledBatches:
 
     def __init__(self, cell: Cell, teacher_norm: float, steps: int) -> None:
         self.cell, self.coordinates = cell, cell.d
-        self.particles = int(np.clip(8e7 / (steps * (cell.b * cell.d + 8)), 64, 6000))
+        self.particles = int(np.clip(_KEPT_INPUTS / (steps * (cell.b * cell.d + 8)), 64, 6000))
         teacher = np.random.default_rng(cell.seed).standard_normal(cell.d)
         self.teacher = np.float32(teacher_norm * teacher / np.linalg.norm(teacher))
         law = input_law(cell.inputs)
-        self._sample = jax.jit(
-            lambda step, count: law.sample(
-                jax.random.fold_in(jax.random.key(np.uint32(cell.seed)), step),
-                (count, cell.b, cell.d),
-            ),
-            static_argnums=1,
-        )
+        key, shape = jax.random.key(np.uint32(cell.seed)), (self.particles, cell.b, cell.d)
+        sample = jax.jit(lambda step: law.sample(jax.random.fold_in(key, step), shape))
+        # Every s and η share the draws, which are kept for as many steps as fit in memory.
+        kept = min(steps, _KEPT_INPUTS // math.prod(shape))
+        self._inputs = [np.asarray(sample(step), np.float32) for step in range(kept)]
+        self._sample = sample
         self.moments: Moments | None = None
         if law.fourth_moment is not None and not gated_by_label(cell):
             share = 0.5 if TASKS[cell.task].gated else 1.0
@@ -105,7 +105,8 @@ class SampledBatches:
             self.moments = Moments((share, share), (fourth, fourth))
 
     def gradient(self, error: np.ndarray, step: int) -> np.ndarray:
-        cell, x = self.cell, np.asarray(self._sample(step, error.shape[1]), np.float32)
+        drawn = self._inputs[step] if step < len(self._inputs) else self._sample(step)
+        cell, x = self.cell, np.asarray(drawn, np.float32)[: error.shape[1]]
         r = np.einsum("nbd,nd->nb", x, np.ascontiguousarray(error.T, np.float32))
         if gated_by_label(cell):
             noise = np.random.default_rng([cell.seed, step]).standard_normal(r.shape)

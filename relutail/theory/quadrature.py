@@ -62,6 +62,8 @@ class Multiplier:
         excess = ax * (ax + a * y - 2)
         with np.errstate(divide="ignore", invalid="ignore"):
             log_z = np.where(excess > -0.5, np.log1p(excess), np.log((1 - ax) ** 2 + ax * a * y))
+        matters = log_weight + largest / 2 * np.maximum(log_z, 0) > -70
+        excess, log_z, log_weight = excess[matters], log_z[matters], log_weight[matters]
         weight = np.exp(log_weight)
 
         # At large d, h − 1 is 10⁻¹⁸ and lost in the sum of its linear part, which is known exactly.
