@@ -9,6 +9,7 @@ import warnings
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 from matplotlib.axes import Axes
 
@@ -100,7 +101,8 @@ def beyond(out: Path) -> None:
 
 
 def variations(out: Path) -> None:
-    figure, axes = new_figure(2, 3)
+    figure, axes = new_figure(2, 3, panel=(4.2, 3.9))
+    stepped = []
     for ax, (title, (swept, shared, variants)) in zip(axes, VARIATIONS.items(), strict=True):
         sweep = relutail.sweep_dim if swept == "d" else relutail.sweep_batch
         for variant in variants:
@@ -109,8 +111,31 @@ def variations(out: Path) -> None:
             grid = sweep(algorithm="sgd", out=folder, **shared | variant)
             show(f"{title}: {label}", grid)
             curves(ax, grid, swept, label)
+            stepped += [grid] * ("lr" in variant)
+        ax.legend(frameon=False, fontsize=8, ncols=2, loc="upper left", bbox_to_anchor=(0, -0.18))
         ax.set_title(title, fontsize=10)
     figure.savefig(out / "gate-varied.png", dpi=90)
+    collapse(stepped, out)
+
+
+def collapse(grids: list[xr.Dataset], out: Path) -> None:
+    """Each step multiplies the drift by about 1 − η² d / 2b, and adds about 1.25 η² / b to the
+    variance of log ‖e‖. Against those, different sweeps should share a curve."""
+    figure, (paper, centred) = new_figure(1, 2)
+    cells = pd.concat(g[["alpha", "alpha_centred"]].to_dataframe().reset_index() for g in grids)
+    for lr, part in cells.groupby("lr"):
+        spread, style = lr**2 * 8000 / part.b, {"markersize": 4, "label": rf"$\eta$ = {lr}"}
+        paper.plot(spread * part.d / 2, part.alpha, "o", **style)
+        centred.plot(spread, part.alpha_centred, "o", **style)
+    for ax, title, label in (
+        (paper, "The paper's estimate", r"$\eta^2 T d / 2b$"),
+        (centred, "The same, with the shared mean removed", r"$\eta^2 T / b$"),
+    ):
+        log_axis(ax, "x")
+        ax.set(xlabel=label, ylabel=r"block-sum $\alpha$", ylim=(0.9, 2.1))
+        ax.set_title(title, fontsize=10)
+    centred.legend(frameon=False, fontsize=8)
+    figure.savefig(out / "gate-collapse.png", dpi=90)
 
 
 def true_index(out: Path) -> None:
