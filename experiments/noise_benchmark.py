@@ -21,7 +21,6 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 import jax
 import numpy as np
 import optax
-from flax import nnx
 
 import relutail
 from relutail.devices import describe_devices
@@ -43,12 +42,11 @@ def seconds(work: Callable[[], Any], repeats: int = 3) -> tuple[float, float]:
 
 
 def network_loss(name: str, shape: tuple[int, ...], batch_norm: bool) -> tuple[Callable, Any]:
-    network = networks.build(name, shape, 10, batch_norm, np.random.default_rng(0))
-    network.eval()
-    graph, params, rest = nnx.split(network, nnx.Param, ...)
+    network = networks.Network(name, 10, batch_norm)
+    params, frozen = networks.initialise(network, shape, np.random.default_rng(0))
 
     def loss(params: Any, batch: Any) -> jax.Array:
-        logits = nnx.merge(graph, params, rest)(batch[0])
+        logits = network.apply({"params": params, "batch_stats": frozen}, batch[0])
         return optax.softmax_cross_entropy_with_integer_labels(logits, batch[1]).mean()
 
     return loss, params

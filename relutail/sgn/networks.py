@@ -1,189 +1,134 @@
-"""The networks of Panigrahi et al. To add one, list its layers and name it in `NETWORKS`."""
+"""The networks of Panigrahi et al. To add one, apply its layers and name it in `NETWORKS`."""
 
-import functools
+import itertools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
+
+# Not NNX: it imports JAX's private names, and so fails to import with some releases of JAX.
+from flax import linen as nn
+from jax.nn import relu
 
 from relutail.checks import InputError
+from relutail.sgn.pools import halve, overlapping_pool
 
-Layer = Callable[[jax.Array], jax.Array]
 _SMALLEST_SIDE = 10  # LeNet's two stages leave nothing of a smaller image
 _MAX_WEIGHTS = 2**27  # in one layer
 
 
-class Builder:
-    """Makes layers in order and follows the shape of one example through them.
+class Layers:
+    """The layers of one pass. They have no biases; BatchNorm, if asked for, follows each."""
 
-    Weights are Xavier-initialised and have no biases; BatchNorm, if asked for, follows each.
-    """
+    def __init__(self, batch_norm: bool, training: bool) -> None:
+        self._batch_norm, self._training = batch_norm, training
+        # JAX orders a dictionary by its keys, so these keep the weights in the layers' order.
+        self._names = (f"layer{number:03}" for number in itertools.count())
 
-    def __init__(self, shape: tuple[int, ...], batch_norm: bool, rng: np.random.Generator) -> None:
-        self.shape = shape
-        self._batch_norm = batch_norm
-        self._rng = rng
-        self._unused_keys = nnx.Rngs(0)
-        self._weights: dict[str, Any] = {
-            "use_bias": False,
-            "kernel_init": self._xavier,
-            "rngs": self._unused_keys,
-        }
+    def conv(
+        self, x: jax.Array, channels: int, size: int, stride: int = 1, padding: str = "SAME"
+    ) -> jax.Array:
+        name = next(self._names)
+        conv = nn.Conv(channels, (size, size), stride, padding, use_bias=False, name=name)
+        return self._norm(conv(x))
 
-    def then(self, layer: Layer) -> Layer:
-        """Note what `layer` does to the shape."""
-        example = jax.ShapeDtypeStruct((1, *self.shape), jnp.float32)
-        self.shape = jax.eval_shape(lambda x: layer(x), example).shape[1:]
-        return layer
+    def dense(self, x: jax.Array, width: int) -> jax.Array:
+        return relu(self._norm(self.linear(x, width)))
 
-    def conv(self, channels: int, size: int, stride: int = 1, padding: str = "SAME") -> list[Layer]:
-        conv = nnx.Conv(
-            self.shape[-1], channels, (size, size), stride, padding=padding, **self._weights
-        )
-        return [self.then(conv), *self._norm()]
+    def linear(self, x: jax.Array, width: int) -> jax.Array:
+        return nn.Dense(width, use_bias=False, name=next(self._names))(x.reshape(len(x), -1))
 
-    def dense(self, width: int) -> list[Layer]:
-        return [*self.linear(width), *self._norm(), jax.nn.relu]
-
-    def linear(self, width: int) -> list[Layer]:
-        flatten = self.then(_flatten)
-        return [flatten, self.then(nnx.Linear(self.shape[-1], width, **self._weights))]
-
-    def _norm(self) -> list[Layer]:
+    def _norm(self, x: jax.Array) -> jax.Array:
         if not self._batch_norm:
-            return []
-        return [nnx.BatchNorm(self.shape[-1], momentum=0.9, rngs=self._unused_keys)]
-
-    def _xavier(self, _key: jax.Array, shape: tuple[int, ...], _dtype: Any) -> jax.Array:
-        if math.prod(shape) > _MAX_WEIGHTS:
-            raise InputError(
-                f"These inputs would need a layer of {math.prod(shape):,} weights, over the limit "
-                f"of {_MAX_WEIGHTS:,}. Make them smaller."
-            )
-        # JAX's initialisers would take seconds to compile, one for each shape.
-        limit = math.sqrt(6 / (math.prod(shape[:-2]) * (shape[-2] + shape[-1])))
-        return jax.device_put(self._rng.uniform(-limit, limit, shape).astype(np.float32))
+            return x
+        return nn.BatchNorm(not self._training, momentum=0.9, name=next(self._names))(x)
 
 
-class Residual(nnx.Module):
-    """A basic block of ResNet."""
-
-    def __init__(self, net: Builder, channels: int, stride: int) -> None:
-        before = net.shape
-        self.shortcut = nnx.Sequential(*(net.conv(channels, 1, stride) if stride > 1 else []))
-        net.shape = before
-        self.path = nnx.Sequential(
-            *net.conv(channels, 3, stride), jax.nn.relu, *net.conv(channels, 3)
-        )
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        return jax.nn.relu(self.path(x) + self.shortcut(x))
+def fc3(net: Layers, x: jax.Array) -> jax.Array:
+    return net.dense(net.dense(x, 512), 512)
 
 
-def fc3(net: Builder) -> list[Layer]:
-    return [*net.dense(512), *net.dense(512)]
-
-
-def lenet(net: Builder) -> list[Layer]:
-    layers = []
+def lenet(net: Layers, x: jax.Array) -> jax.Array:
     for channels in 6, 16:
-        layers += [*net.conv(channels, 3, padding="VALID"), net.then(_halve), jax.nn.relu]
-    return [*layers, *net.dense(120), *net.dense(84)]
+        x = relu(halve(net.conv(x, channels, 3, padding="VALID")))
+    return net.dense(net.dense(x, 120), 84)
 
 
-def alexnet(net: Builder) -> list[Layer]:
-    layers = [net.then(_pad_to_32)]
-    for size, stride, pooled in (
-        (4, 2, True),
-        (5, 1, True),
-        (3, 1, False),
-        (3, 1, False),
-        (3, 1, True),
-    ):
-        layers += net.conv(64, size, stride)
-        layers += [net.then(_overlapping_pool), jax.nn.relu] if pooled else [jax.nn.relu]
-    return [*layers, *net.dense(448), *net.dense(448)]
+def alexnet(net: Layers, x: jax.Array) -> jax.Array:
+    x = relu(overlapping_pool(net.conv(_pad_to_32(x), 64, 4, stride=2)))
+    for size, pooled in (5, True), (3, False), (3, False), (3, True):
+        x = net.conv(x, 64, size)
+        x = relu(overlapping_pool(x) if pooled else x)
+    return net.dense(net.dense(x, 448), 448)
 
 
-def vgg16(net: Builder) -> list[Layer]:
-    layers = [net.then(_pad_to_32)]
+def vgg16(net: Layers, x: jax.Array) -> jax.Array:
+    x = _pad_to_32(x)
     for channels, repeats in (64, 2), (128, 2), (256, 3), (512, 3), (512, 3):
         for _ in range(repeats):
-            layers += [*net.conv(channels, 3), jax.nn.relu]
-        layers.append(net.then(_halve))
-    return layers
+            x = relu(net.conv(x, channels, 3))
+        x = halve(x)
+    return x
 
 
-def resnet18(net: Builder) -> list[Layer]:
-    layers = [net.then(_pad_to_32), *net.conv(64, 3), jax.nn.relu]
-    for channels, stride in (64, 1), (128, 2), (256, 2), (512, 2):
-        layers += [Residual(net, channels, stride), Residual(net, channels, 1)]
-    return [*layers, net.then(_average_pool)]
+def resnet18(net: Layers, x: jax.Array) -> jax.Array:
+    x = relu(net.conv(_pad_to_32(x), 64, 3))
+    for channels, first_stride in (64, 1), (128, 2), (256, 2), (512, 2):
+        for stride in first_stride, 1:
+            shortcut = net.conv(x, channels, 1, stride) if stride > 1 else x
+            x = relu(net.conv(relu(net.conv(x, channels, 3, stride)), channels, 3) + shortcut)
+    return x.mean(axis=(1, 2))
 
 
-# Each gives the layers below the last, which is linear with an output for each class.
+# Each applies the layers below the last, which is linear with an output for each class.
 NETWORKS = {network.__name__: network for network in (fc3, lenet, alexnet, vgg16, resnet18)}
 
 
-def build(
-    name: str, shape: tuple[int, ...], classes: int, batch_norm: bool, rng: np.random.Generator
-) -> nnx.Module:
-    """A new network for examples of this shape."""
-    if name != "fc3" and (len(shape) != 3 or min(shape[:2]) < _SMALLEST_SIDE):
+class Network(nn.Module):
+    model: str
+    classes: int
+    batch_norm: bool
+
+    @nn.compact
+    def __call__(self, x: jax.Array, training: bool = False) -> jax.Array:
+        net = Layers(self.batch_norm, training)
+        return net.linear(NETWORKS[self.model](net, x), self.classes)
+
+
+def initialise(
+    network: Network, shape: tuple[int, ...], rng: np.random.Generator
+) -> tuple[Any, Any]:
+    """Xavier-initialised parameters for examples of this shape, and BatchNorm's statistics."""
+    if network.model != "fc3" and (len(shape) != 3 or min(shape[:2]) < _SMALLEST_SIDE):
         raise InputError(
-            f"{name} needs images of at least {_SMALLEST_SIDE} × {_SMALLEST_SIDE}, and an example "
-            f"has shape {shape}. Reshape the inputs to (n, height, width), or use model fc3."
+            f"{network.model} needs images of at least {_SMALLEST_SIDE} × {_SMALLEST_SIDE}, and an "
+            f"example has shape {shape}. Reshape the inputs to (n, height, width), or use model "
+            "fc3."
         )
-    net = Builder(shape, batch_norm, rng)
-    return nnx.Sequential(*NETWORKS[name](net), *net.linear(classes))
+
+    # Flax's own initialisers would take seconds to compile, one for each shape.
+    def fill(path: Any, leaf: jax.ShapeDtypeStruct) -> jax.Array:
+        if path[-1].key == "kernel":
+            return jax.device_put(_xavier(leaf.shape, rng))
+        return jax.device_put(np.full(leaf.shape, path[-1].key in ("scale", "var"), np.float32))
+
+    shapes = jax.eval_shape(lambda: network.init(jax.random.key(0), jnp.zeros((1, *shape))))
+    variables = jax.tree.map_with_path(fill, shapes)
+    return variables["params"], variables.get("batch_stats", {})
 
 
-def _flatten(x: jax.Array) -> jax.Array:
-    return x.reshape(len(x), -1)
+def _xavier(shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
+    if math.prod(shape) > _MAX_WEIGHTS:
+        raise InputError(
+            f"These inputs would need a layer of {math.prod(shape):,} weights, over the limit "
+            f"of {_MAX_WEIGHTS:,}. Make them smaller."
+        )
+    limit = math.sqrt(6 / (math.prod(shape[:-2]) * (shape[-2] + shape[-1])))
+    return rng.uniform(-limit, limit, shape).astype(np.float32)
 
 
 def _pad_to_32(x: jax.Array) -> jax.Array:
     missing = [max(0, 32 - side) for side in x.shape[1:3]]
     return jnp.pad(x, [(0, 0), *((m // 2, m - m // 2) for m in missing), (0, 0)], mode="edge")
-
-
-# The pools avoid `nnx.max_pool`, whose gradient takes longer on a CPU than the rest of LeNet.
-def _halve(x: jax.Array) -> jax.Array:
-    """2×2 max-pooling."""
-    n, height, width, channels = x.shape
-    rows, columns = height // 2, width // 2
-    return _max_of_windows(
-        x[:, : 2 * rows, : 2 * columns].reshape(n, rows, 2, columns, 2, channels)
-    )
-
-
-def _maxima_and_winners(windows: jax.Array) -> tuple[jax.Array, jax.Array]:
-    a, b, c, d = (windows[:, :, i, :, j] for i in (0, 1) for j in (0, 1))
-    best = jnp.maximum(jnp.maximum(a, b), jnp.maximum(c, d))
-    return best, jnp.where(a == best, 0, jnp.where(b == best, 1, jnp.where(c == best, 2, 3)))
-
-
-def _route_to_winners(winners: jax.Array, errors: jax.Array) -> tuple[jax.Array]:
-    won = winners[:, :, None, :, None] == np.arange(4).reshape(1, 1, 2, 1, 2, 1)
-    return (jnp.where(won, errors[:, :, None, :, None], 0),)
-
-
-_max_of_windows = jax.custom_vjp(lambda windows: _maxima_and_winners(windows)[0])
-_max_of_windows.defvjp(_maxima_and_winners, _route_to_winners)
-
-
-def _overlapping_pool(x: jax.Array) -> jax.Array:
-    """3×3 max-pooling with stride 2."""
-    for axis in 1, 2:
-        last = x.shape[axis] - 2
-        shifted = (jax.lax.slice_in_dim(x, i, last + i, 2, axis) for i in range(3))
-        x = functools.reduce(jnp.maximum, shifted)
-    return x
-
-
-def _average_pool(x: jax.Array) -> jax.Array:
-    return x.mean(axis=(1, 2))

@@ -9,12 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from flax import nnx
 from jax.tree_util import Partial
 
 from relutail.sgn.datasets import Examples
 from relutail.sgn.measuring import Draws
-from relutail.sgn.networks import build
+from relutail.sgn.networks import Network, initialise
 from relutail.sgn.noise import Advance, Problem
 
 _DIVERGED_LOSS = 1e6
@@ -36,22 +35,18 @@ class Trainer:
         self, model: str, batch_norm: bool, examples: Examples, b: int, lr: float, seed: int
     ) -> None:
         shape, rng = examples.inputs.shape[1:], Draws(seed).stream("weights")
-        network = build(model, shape, examples.classes, batch_norm, rng)
-        network.eval()
-        frozen, *state = nnx.split(network, nnx.Param, ...)
-        network.train()
+        network = Network(model, examples.classes, batch_norm)
         self.step = 0
-        self._state = _State(*state)
+        self._state = _State(*initialise(network, shape, rng))
         self._data = jax.device_put((examples.inputs, examples.labels))
         self._b, self._seed = b, seed
-        training = nnx.graphdef(network)
         self._losses = {
-            False: lambda *arguments: _forward(frozen, *arguments)[0].mean(),
-            True: lambda *arguments: _forward(training, *arguments)[0].mean(),
+            False: lambda *arguments: _forward(network, False, *arguments)[0].mean(),
+            True: lambda *arguments: _forward(network, True, *arguments)[0].mean(),
         }
-        self._score = jax.jit(functools.partial(_score, frozen))
+        self._score = jax.jit(functools.partial(_score, network))
         self._update = jax.jit(
-            functools.partial(_update, training, optax.sgd(lr)), compiler_options=_REPEATABLE
+            functools.partial(_update, network, optax.sgd(lr)), compiler_options=_REPEATABLE
         )
 
     def problem(self, training_mode: bool) -> Problem:
@@ -114,22 +109,26 @@ class Trainer:
 
 
 def _forward(
-    graph: Any, statistics: Any, params: Any, batch: tuple[jax.Array, jax.Array]
+    network: Network,
+    training: bool,
+    statistics: Any,
+    params: Any,
+    batch: tuple[jax.Array, jax.Array],
 ) -> tuple[jax.Array, jax.Array, Any]:
     """Each example's cross-entropy and logits, and the running statistics afterwards."""
     inputs, labels = batch
-    network = nnx.merge(graph, params, statistics, copy=True)
-    logits = network(inputs)
+    variables = {"params": params, "batch_stats": statistics}
+    logits, after = network.apply(variables, inputs, training, mutable="batch_stats")
     losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
-    return losses, logits, nnx.state(network, nnx.BatchStat)
+    return losses, logits, after["batch_stats"]
 
 
 def _update(
-    graph: Any, sgd: optax.GradientTransformation, state: _State, data: Any, chosen: jax.Array
+    network: Network, sgd: optax.GradientTransformation, state: _State, data: Any, chosen: jax.Array
 ) -> tuple[_State, jax.Array]:
     def mean_loss(params: Any) -> tuple[jax.Array, Any]:
         batch = data[0][chosen], data[1][chosen]
-        losses, _, statistics = _forward(graph, state.statistics, params, batch)
+        losses, _, statistics = _forward(network, True, state.statistics, params, batch)
         return losses.mean(), statistics
 
     (loss, statistics), gradient = jax.value_and_grad(mean_loss, has_aux=True)(state.params)
@@ -137,7 +136,7 @@ def _update(
     return _State(optax.apply_updates(state.params, updates), statistics), loss
 
 
-def _score(graph: Any, state: _State, data: Any, chosen: jax.Array) -> jax.Array:
+def _score(network: Network, state: _State, data: Any, chosen: jax.Array) -> jax.Array:
     inputs, labels = data[0][chosen], data[1][chosen]
-    losses, logits, _ = _forward(graph, state.statistics, state.params, (inputs, labels))
+    losses, logits, _ = _forward(network, False, state.statistics, state.params, (inputs, labels))
     return jnp.stack([losses, (logits.argmax(axis=1) == labels).astype(losses.dtype)])

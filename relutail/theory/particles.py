@@ -115,7 +115,7 @@ class Population:
         if surprise.any():  # a control variate: its mean is 0, and at large d it is all the noise
             logs = logs - surprise * np.cov(logs, surprise)[0, 1] / surprise.var(ddof=1)
         means = logs.reshape(_TIME_BATCHES, -1).mean(axis=1)
-        reliable = concentration.mean() - 1 / count < _MOST_CONCENTRATION
+        reliable = bool(concentration.mean() - 1 / count < _MOST_CONCENTRATION)
         return Growth(means.mean(), means.std(ddof=1) / math.sqrt(_TIME_BATCHES), reliable)
 
     def _first(self, rng: np.random.Generator, lr: float, count: int) -> np.ndarray:

@@ -3,10 +3,10 @@ import os
 import jax
 import numpy as np
 import pytest
-from flax import nnx
+from flax import linen as nn
 
 from relutail import InputError
-from relutail.sgn import networks, study
+from relutail.sgn import pools, study
 from relutail.sgn.datasets import Examples
 from relutail.sgn.training import Trainer
 
@@ -51,14 +51,12 @@ def test_lenet_on_mnist_leaves_the_gaussian_line_at_small_batches_only():
     assert stable.sel(stable_alpha=slice(0, 1.8)).max() < 0.02 and stable[-1] > 0.88
 
 
-@pytest.mark.parametrize(
-    ("pool", "window"), [(networks._halve, 2), (networks._overlapping_pool, 3)]
-)
+@pytest.mark.parametrize(("pool", "window"), [(pools.halve, 2), (pools.overlapping_pool, 3)])
 def test_pools_match_flax_in_value_and_gradient(pool, window):
     x = np.random.default_rng(0).standard_normal((2, 9, 8, 3), np.float32)
     ours, theirs = (
         jax.jit(jax.value_and_grad(lambda x, f=f: (f(x) ** 3).sum()))(x)
-        for f in (pool, lambda x: nnx.max_pool(x, (window, window), (2, 2)))
+        for f in (pool, lambda x: nn.max_pool(x, (window, window), (2, 2)))
     )
     assert float(ours[0]) == pytest.approx(float(theirs[0]), rel=1e-5)
     np.testing.assert_allclose(ours[1], theirs[1], atol=1e-5)
