@@ -43,7 +43,7 @@ def estimate(
     as_json: Json = False,
     overwrite: Overwrite = False,
 ) -> None:
-    """Find the tail index of your data, and whether that tail is a power law."""
+    """Find your data's tail index, and whether it is a power law."""
     from relutail.files import data
     from relutail.files.data_numbers import quoted
     from relutail.tails import estimation

@@ -47,7 +47,8 @@ class Footnotes:
         self._numbers: dict[str, int] = {}
 
     def marks(self, notes: Iterable[str]) -> str:
-        return ",".join(str(self._numbers.setdefault(n, len(self._numbers) + 1)) for n in notes)
+        numbers = [self._numbers.setdefault(note, len(self._numbers) + 1) for note in notes]
+        return ",".join(map(str, sorted(numbers)))
 
     def print(self) -> None:
         for note, mark in self._numbers.items():

@@ -59,7 +59,7 @@ def sgn(
     as_json: Json = False,
     overwrite: Overwrite = False,
 ) -> None:
-    """Train a network and test whether its gradient noise is Gaussian."""
+    """Test whether a network's gradient noise is Gaussian."""
     sizes = parse_list("probe_b", probe_b, int)
 
     from relutail.cli.report import open_folder, publish
