@@ -20,12 +20,12 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 import numpy as np
-import optax
 
 import relutail
 from relutail.devices import describe_devices
-from relutail.sgn import measuring, networks, noise
-from relutail.sgn.datasets import load_examples
+from relutail.sgn import measuring, noise
+from relutail.sgn.datasets import Examples, load_examples
+from relutail.sgn.training import Trainer
 
 SIZES = 32, 256, 4096
 MINIBATCHES = DIRECTIONS = 1000
@@ -41,15 +41,10 @@ def seconds(work: Callable[[], Any], repeats: int = 3) -> tuple[float, float]:
     return times[0], statistics.median(times[1:])
 
 
-def network_loss(name: str, shape: tuple[int, ...], batch_norm: bool) -> tuple[Callable, Any]:
-    network = networks.Network(name, 10, batch_norm)
-    params, frozen = networks.initialise(network, shape, np.random.default_rng(0))
-
-    def loss(params: Any, batch: Any) -> jax.Array:
-        logits = network.apply({"params": params, "batch_stats": frozen}, batch[0])
-        return optax.softmax_cross_entropy_with_integer_labels(logits, batch[1]).mean()
-
-    return loss, params
+def untrained(model: str, batch_norm: bool, examples: Examples) -> noise.Problem:
+    """What a study probes at step 0."""
+    trainer = Trainer(model, batch_norm, examples, b=1, lr=0, seed=0)
+    return trainer.problem(training_mode=False)
 
 
 def literal_seconds(loss: Callable, params: Any, data: Any, b: int) -> float:
@@ -62,9 +57,8 @@ def literal_seconds(loss: Callable, params: Any, data: Any, b: int) -> float:
     return part * MINIBATCHES / count
 
 
-def table_seconds(loss: Callable, params: Any, data: Any) -> float:
-    problem = noise.Problem(jax.tree_util.Partial(loss), params, data)
-    sketch = measuring.sketch_for(params, DIRECTIONS, measuring.Draws(0))
+def table_seconds(problem: noise.Problem) -> float:
+    sketch = measuring.sketch_for(problem.params, DIRECTIONS, measuring.Draws(0))
     return seconds(lambda: noise.per_example_table(problem, sketch, DIRECTIONS, lambda _: None))[1]
 
 
@@ -113,7 +107,7 @@ def resnet_memory(examples: int) -> None:
     """Run in a process of its own, so that the peak is this probe's."""
     rng = np.random.default_rng(0)
     data = rng.standard_normal((examples, 32, 32, 3), np.float32), rng.integers(10, size=examples)
-    loss, params = network_loss("resnet18", (32, 32, 3), batch_norm=True)
+    loss, params, data = untrained("resnet18", True, Examples(*data, classes=10, sha256=""))
     began = time.perf_counter()
     relutail.sgn.probe(loss, params, data, b=SIZES)
     took = time.perf_counter() - began
@@ -139,14 +133,13 @@ def main() -> None:
     subprocess.run([sys.executable, __file__, "--resnet-only", str(images)], check=True)
 
     examples = load_examples("mnist", options.data_dir, options.examples)
-    data = jax.device_put((examples.inputs, examples.labels))
-    loss, params = network_loss("lenet", (28, 28, 1), batch_norm=False)
+    loss, params, data = problem = untrained("lenet", False, examples)
     first, probe = seconds(lambda: relutail.sgn.probe(loss, params, data, b=SIZES))
     print(f"| LeNet probe, {options.examples:,} images, b = 32, 256 and 4096 | {probe:.3f} s |")
     print(f"| the same with compilation | {first:.1f} s |", flush=True)
     with jax.default_matmul_precision("highest"):
         literal = sum(literal_seconds(loss, params, data, b) for b in SIZES)
-        table = table_seconds(loss, params, data)
+        table = table_seconds(problem)
     print(f"| the literal protocol's 3,000 gradients | {literal:.1f} s, {literal / probe:.0f}× |")
     print(f"| our per-example gradients, projected | {table:.3f} s |", flush=True)
     alone, projected = torch_seconds(params, data)

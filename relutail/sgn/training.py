@@ -40,9 +40,9 @@ class Trainer:
         self._state = _State(*initialise(network, shape, rng))
         self._data = jax.device_put((examples.inputs, examples.labels))
         self._b, self._seed = b, seed
+        # Made once: a probe compiles again for each new function that it is given.
         self._losses = {
-            False: lambda *arguments: _forward(network, False, *arguments)[0].mean(),
-            True: lambda *arguments: _forward(network, True, *arguments)[0].mean(),
+            training: functools.partial(_mean_loss, network, training) for training in (False, True)
         }
         self._score = jax.jit(functools.partial(_score, network))
         self._update = jax.jit(
@@ -121,6 +121,10 @@ def _forward(
     logits, after = network.apply(variables, inputs, training, mutable="batch_stats")
     losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
     return losses, logits, after["batch_stats"]
+
+
+def _mean_loss(*arguments: Any) -> jax.Array:
+    return _forward(*arguments)[0].mean()
 
 
 def _update(
