@@ -14,6 +14,7 @@ from scipy import optimize, special
 LARGEST_INDEX = 1000.0
 _POINTS, _WEIGHTS = special.roots_legendre(8)
 _REACH = 8.5  # χ has a standard deviation under 0.71, whatever its degrees of freedom
+_LOG_NEGLIGIBLE = -70
 _PANEL = 1.5
 _GRADING = _PANEL * 4.0 ** -np.arange(1, 12)
 
@@ -62,8 +63,11 @@ class Multiplier:
         excess = ax * (ax + a * y - 2)
         with np.errstate(divide="ignore", invalid="ignore"):
             log_z = np.where(excess > -0.5, np.log1p(excess), np.log((1 - ax) ** 2 + ax * a * y))
-        matters = log_weight + largest / 2 * np.maximum(log_z, 0) > -70
-        excess, log_z, log_weight = excess[matters], log_z[matters], log_weight[matters]
+        # At large s most nodes count only through their power of Z, which is cheaper to sum.
+        common = log_weight > _LOG_NEGLIGIBLE
+        rare = ~common & (log_weight + largest / 2 * np.maximum(log_z, 0) > _LOG_NEGLIGIBLE)
+        rare_log_z, rare_log_weight = log_z[rare], log_weight[rare]
+        excess, log_z, log_weight = excess[common], log_z[common], log_weight[common]
         weight = np.exp(log_weight)
 
         # At large d, h − 1 is 10⁻¹⁸ and lost in the sum of its linear part, which is known exactly.
@@ -78,7 +82,8 @@ class Multiplier:
             terms = weight * (np.expm1(np.minimum(power, 30)) - s / 2 * excess)
             huge = power > 30
             terms[huge] = np.exp(np.minimum(power[huge] + log_weight[huge], 600))
-            return math.asinh(s / 2 * mean_excess + terms.sum()) / s
+            rare_terms = np.exp(np.clip(s / 2 * rare_log_z + rare_log_weight, -600, 600))
+            return math.asinh(s / 2 * mean_excess + terms.sum() + rare_terms.sum()) / s
 
         return slope
 
