@@ -22,18 +22,21 @@ from functools import cache, partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import PartitionSpec
 
 import relutail
 from experiments import baselines
 from relutail import devices
-from relutail.gate import draws
+from relutail.gate import blocks
+from relutail.gate.engines import draws
+from relutail.gate.engines.program import SMALL_BATCH
 
 STEPS = 8000
 # Name: options, and the target for the ratio to textbook JAX on a CPU.
 CELLS = {
     "(100, 10)": ({"d": 100, "b": 10}, 50),
     "(1000, 10)": ({"d": 1000, "b": 10}, 800),
-    "(100, 700)": ({"d": 100, "b": 700}, 300),
+    "(100, 700)": ({"d": 100, "b": 700}, 700),
     "(100, 700) linear-update": ({"d": 100, "b": 700, "algorithm": "linear-update"}, 5000),
     "(100, 10) direct": ({"d": 100, "b": 10, "engine": "direct"}, 3),
     "(100, 10) mixture": ({"d": 100, "b": 10, "task": "mixture"}, 40),
@@ -76,11 +79,11 @@ def draw_rate(tile: int, lanes: int, normals: float) -> float:
 
         return jax.lax.fori_loop(0, steps, step, jnp.zeros((tile, len(replicas)), jnp.complex64))
 
-    blocks = [devices.scatter(np.arange(lanes * jax.device_count(), dtype=np.uint32))]
-    blocks *= devices.threads()
-    with ThreadPoolExecutor(len(blocks)) as pool:
-        taken = seconds(lambda: list(pool.map(lambda b: draw(b).block_until_ready(), blocks)), 3)
-    return 2 * tile * steps * sum(map(len, blocks)) / taken
+    replicas = np.arange(lanes * jax.device_count(), dtype=np.uint32)
+    parts = [devices.scatter(replicas, PartitionSpec("replicas"))] * devices.threads()
+    with ThreadPoolExecutor(len(parts)) as pool:
+        taken = seconds(lambda: list(pool.map(lambda b: draw(b).block_until_ready(), parts)), 3)
+    return 2 * tile * steps * sum(map(len, parts)) / taken
 
 
 def best_draw_rate() -> float:
@@ -94,7 +97,11 @@ def words_per_step(d: int, b: int, algorithm: str = "sgd", engine: str = "", tas
     if engine == "direct":
         return b * d
     coins = math.ceil(b / 32)
-    return 4 + (4 + coins if algorithm == "linear-update" else 2 * b + coins * (task == "mixture"))
+    if algorithm == "linear-update":
+        return 8 + coins
+    if task == "mixture":
+        return 4 + 2 * b + coins
+    return 4 + (b + coins if b > SMALL_BATCH else 2 * b)
 
 
 def cells() -> None:
@@ -106,6 +113,7 @@ def cells() -> None:
     )
     for name, (options, target) in CELLS.items():
         jax.clear_caches()
+        blocks.compile_once.cache_clear()
         call = partial(relutail.simulate, **options)
         cold = seconds(call)
         warm = seconds(call, 5 if cold < 5 else 2)

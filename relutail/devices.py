@@ -1,22 +1,97 @@
 """The devices and hosts that JAX runs on, and moving replicas to them and back."""
 
+import functools
+import logging
 import os
 import pickle
+import shutil
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 import psutil
-from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from relutail.checks import InputError
 
 T = TypeVar("T")
 _HEARTBEAT_SECONDS = 15
 _JOIN_SECONDS = 120
+_enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64  # moved in 0.8
 
 
 class LostProcessError(RuntimeError):
     """Another process of a run over several hosts has gone."""
+
+
+def start() -> str | None:
+    """Start JAX before a run. Gives a line for the user, if there is a GPU that JAX cannot use."""
+    if _starting_process() != os.getpid():
+        raise InputError(
+            "This process was forked after JAX had started, and JAX would hang in it. Start the "
+            'workers with spawn: multiprocessing.get_context("spawn").Pool().'
+        )
+    return _unused_gpu()
+
+
+@functools.cache
+def _starting_process() -> int:
+    return os.getpid()
+
+
+@functools.cache
+def _unused_gpu() -> str | None:
+    def not_said_below(record: logging.LogRecord) -> bool:
+        return "NVIDIA GPU may be present" not in record.getMessage()
+
+    smi = shutil.which("nvidia-smi")
+    if smi:
+        logging.getLogger("jax._src.xla_bridge").addFilter(not_said_below)
+    try:
+        accelerated = on_accelerator()
+    except RuntimeError as error:
+        raise InputError(
+            f"JAX cannot start its device ({str(error).splitlines()[0]}). Set JAX_PLATFORMS=cpu "
+            "to run on the CPU."
+        ) from error
+    declined = jax.config.jax_platforms or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")  # type: ignore[attr-defined]
+    if accelerated or declined or not smi:
+        return None
+    with suppress(OSError, subprocess.SubprocessError):
+        cards = subprocess.run([smi, "-L"], capture_output=True, text=True, timeout=5, check=True)
+        if cards.stdout.strip():
+            return (
+                "This machine has an NVIDIA GPU that JAX cannot use, so this runs on the CPU: "
+                'install relutail with ".[cuda]", or with ".[cuda12]" for a driver older than 580.'
+            )
+    return None
+
+
+def on_accelerator() -> bool:
+    return jax.default_backend() != "cpu"
+
+
+@contextmanager
+def own_settings(x64: bool | None = None) -> Iterator[None]:
+    """The settings that our code is written for, in this thread, whatever the user's are.
+
+    Infinities and NaN are results here, and a GPU must not round float32 products to TF32.
+    """
+    with (
+        _enable_x64(jax.config.jax_enable_x64 if x64 is None else x64),  # type: ignore[attr-defined]
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+        jax.default_matmul_precision("highest"),
+        jax.threefry_partitionable(True),
+        jax.transfer_guard("allow"),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+        jax.disable_jit(False),
+    ):
+        yield
 
 
 def describe_devices() -> str:
@@ -29,7 +104,7 @@ def describe_devices() -> str:
 
 def threads() -> int:
     """How many blocks to run at once. A block keeps only one core of each CPU device busy."""
-    if jax.default_backend() != "cpu" or jax.process_count() > 1:
+    if on_accelerator() or jax.process_count() > 1:
         return 1  # processes must meet for each block in the same order
     process = psutil.Process()
     cores = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count()
@@ -38,6 +113,7 @@ def threads() -> int:
 
 def join(coordinator: str | None, processes: int | None, process_id: int | None) -> None:
     """Join the other processes of a run; with no coordinator, those of this Slurm job."""
+    jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
     jax.distributed.initialize(
         coordinator,
         processes,
@@ -58,17 +134,15 @@ def mesh() -> Mesh:
     return Mesh(np.array(jax.devices()), ("replicas",))
 
 
-def scatter(tree: Any) -> Any:
-    """Split host arrays, which every process holds whole, over the devices by their first axis."""
-    sharding = NamedSharding(mesh(), PartitionSpec("replicas"))
-    return jax.tree.map(
-        lambda leaf: jax.make_array_from_callback(leaf.shape, sharding, leaf.__getitem__), tree
-    )
+def scatter(array: np.ndarray, split: PartitionSpec) -> jax.Array:
+    """Lay a host array, which every process holds whole, over the devices."""
+    sharding = NamedSharding(mesh(), split)
+    return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
 
 
-def gather(array: jax.Array) -> np.ndarray:
-    """The whole of a split array, on every host."""
-    return np.asarray(array) if array.is_fully_addressable else _from_all(array, tiled=True)
+def gather(tree: Any) -> Any:
+    """The whole of each split array, on every host."""
+    return jax.device_get(tree) if jax.process_count() == 1 else _from_all(tree, tiled=True)
 
 
 def from_leader(value: T) -> T:
@@ -81,6 +155,8 @@ def from_leader(value: T) -> T:
 
 
 def _from_all(array: Any, tiled: bool) -> np.ndarray:
+    from jax.experimental import multihost_utils
+
     try:
         return multihost_utils.process_allgather(array, tiled=tiled)
     except (jax.errors.JaxRuntimeError, ValueError) as error:

@@ -14,6 +14,7 @@ from relutail.files.results import stamp
 from relutail.files.samples import check_samples_file, write_samples
 from relutail.gate import plan, runner
 from relutail.gate.cell import Cell
+from relutail.gate.replicas import check_memory
 from relutail.gate.sweeps import SWEPT, make_cells
 from relutail.measure.row import measure
 from relutail.measure.samples import raw_sample
@@ -31,7 +32,7 @@ class Study:
                 raise InputError(f"simulate takes one value of {name}. Use sweep for several.")
         self.cells, self.single, self.samples = make_cells(options), single, samples
         for cell in self.cells:
-            plan.check_memory(cell, bool(samples))
+            check_memory(cell, bool(samples))
         settings = {field.name: getattr(self.cells[0], field.name) for field in fields(Cell)}
         self._has_code = callable(settings["inputs"]) or settings["optimizer"] is not None
         # What two runs must share to share a folder. Sweeps may differ in their swept values.

@@ -12,12 +12,13 @@ import numpy as np
 import xarray as xr
 
 from relutail.checks import InputError
+from relutail.version import __version__
 
 FORMAT_VERSION = 1
 KINDS = ("gate", "estimate", "predict", "sgn")
 RESULT_FILE = "result.nc"
-_VERSIONS = {"python": platform.python_version()} | {
-    name: metadata.version(name) for name in ("relutail", "jax", "numpy", "scipy")
+_VERSIONS = {"python": platform.python_version(), "relutail": __version__} | {
+    name: metadata.version(name) for name in ("jax", "numpy", "scipy")
 }
 
 

@@ -1,105 +1,176 @@
-"""How a cell is cut up to suit the machine. The cut never changes a draw."""
+"""How cells are grouped and cut up to suit the machine. The cut never changes a draw.
 
+From the largest piece of work to the smallest:
+
+- A *group* is the cells that one compiled program trains together.
+- A *block* is some of the group's replicas, the same ones of each cell, on the devices at once.
+- A *leg* is the steps that every block takes before the group may be saved.
+- A *call* is the steps that a block takes before the host looks up, for progress and Ctrl-C.
+- A *stride* is the steps between two records of the error.
+
+Work is counted in *values*: the numbers that a step draws or touches for one replica.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import jax
 import numpy as np
-import psutil
 
-from relutail.checks import InputError
-from relutail.devices import threads
+from relutail import devices
 from relutail.gate.cell import Cell
-from relutail.gate.program import program_of
-from relutail.gate.scan import ENGINES
+from relutail.gate.engines.program import Form, Program, program_of
+from relutail.gate.engines.stretch import Shape
 
-_HISTORY_VALUES = 4_000_000  # over all replicas, so memory does not grow with steps
-_MOST_RECORDS = 4_000
+_HISTORY_VALUES = 4_000_000  # for one cell, over all replicas, so memory does not grow with steps
+_FEWEST_RECORDS, _MOST_RECORDS = 8, 4_000
 _LONGEST_STRIDE = 20
-_FEWEST_LANES = 64  # below this, a further thread costs more than it gains
+_RECORDS_IN_A_SHORT_RUN = 200  # enough for a smooth convergence curve
+_FEWEST_REPLICAS_FOR_A_THREAD = 64  # below this, a further thread costs more than it gains
+_VECTOR_LANES = 16  # of float32 in the widest register
+_MOST_REPLICAS_IN_A_GROUP = 2**21  # over its cells, whose states the host holds at once
+_VALUES_TO_MOVE = 16  # what a reduced step costs apart from its batch
+_SECONDS_A_CALL, _SECONDS_A_LEG = 0.2, 10
 
 
 @dataclass(frozen=True)
-class _Appetite:
-    """What one device likes, counted in the values that a step draws or touches."""
+class Capacity:
+    """What suits one device, or one core of a CPU."""
 
-    per_step: int  # a CPU wants them in cache, and a GPU wants to be full
-    per_call: int  # about a fifth of a second: the wait for progress and for Ctrl-C
-    lanes: int
-    packed_lanes: int  # small cells run side by side up to this many replicas
+    values_a_second: float  # a round figure, which decides only how long calls and legs are
+    values_a_step: int  # a CPU wants a block's step to stay in cache, and a GPU wants to be full
+    replicas: int  # in a block
+    cells: int  # in a group
+    records: int  # in a call
 
 
-_CPU = _Appetite(per_step=2**16, per_call=10**8, lanes=512, packed_lanes=0)
-_ACCELERATOR = _Appetite(per_step=2**25, per_call=2 * 10**10, lanes=2**18, packed_lanes=5000)
+CPU = Capacity(values_a_second=5e8, values_a_step=2**16, replicas=512, cells=8, records=100)
+ACCELERATOR = Capacity(1e11, values_a_step=2**25, replicas=2**18, cells=256, records=400)
+# A CPU sums a tile at a time, so all of a step's examples need fit only in its outermost cache.
+_CPU_STORED_VALUES = 2**21
 
 
 @dataclass(frozen=True)
-class Plan:
-    """It depends on one cell alone, so that a cell's round-off is the same in any sweep."""
-
-    piece: int  # replicas of one cell in a block
-    pieces_per_block: int
-    lanes: int  # a block's replicas, padded to divide over the devices
-    stride: int  # steps between records
-    records_per_call: int
-    calls: int
+class Group:
+    cells: tuple[Cell, ...]
+    program: Program
+    shape: Shape
+    replicas_a_block: int
+    steps_a_call: int
+    steps_a_leg: int
 
 
-def plan_for(cell: Cell) -> Plan:
-    program, devices = program_of(cell), jax.device_count()
-    values = ENGINES[cell.engine].values_per_step(program)
-    on_cpu = jax.default_backend() == "cpu"
-    appetite = _CPU if on_cpu else _ACCELERATOR
-    stride = int(np.clip(cell.steps // 200, 1, _LONGEST_STRIDE))
-
-    # The reduced engine draws a tile at a time on a CPU, so b does not crowd the cache.
-    cached = on_cpu and cell.engine == "reduced"
-    room = appetite.per_call // stride if cached else appetite.per_step
-    capacity = devices * int(np.clip(room // values, 1, appetite.lanes))
-    workers = min(threads(), -(-cell.replicas // _FEWEST_LANES))
-    piece = _even_share(-(-cell.replicas // workers), capacity)
-    packed = min(appetite.packed_lanes * devices, capacity // 32)
-    pieces_per_block = max(1, packed // piece) if cell.engine == "reduced" else 1
-    per_device = -(-piece * pieces_per_block // devices)
-    if cell.engine == "reduced":
-        per_device += -per_device % 16  # whole vector registers
-
-    records = -(-cell.steps // stride)
-    affordable = min(appetite.per_call // (values * stride), _HISTORY_VALUES) // per_device
-    per_call = _even_share(records, int(np.clip(affordable, 1, 400)))
-    lanes = per_device * devices
-    return Plan(piece, pieces_per_block, lanes, stride, per_call, -(-records // per_call))
+def groups_for(cells: Sequence[Cell], done: Mapping[Cell, int] | None = None) -> list[Group]:
+    """The groups that train `cells`, some of which have `done` steps already."""
+    alike: dict[tuple, list[Cell]] = {}
+    for cell in cells:
+        program = program_of(cell)
+        key: tuple = program, cell.replicas, cell.steps, cell.window, (done or {}).get(cell, 0)
+        if not program.accelerator:  # where a group's cells share their draws
+            key += cell.seed, None if program.form is Form.TILED else cell.b
+        alike.setdefault(key, []).append(cell)
+    return [group for (program, *_), some in alike.items() for group in _groups(program, some)]
 
 
-def recorded_steps(cell: Cell, stride: int) -> np.ndarray:
+def stride_of(cell: Cell) -> int:
+    return int(np.clip(cell.steps // _RECORDS_IN_A_SHORT_RUN, 1, _LONGEST_STRIDE))
+
+
+def recorded_steps(cell: Cell) -> np.ndarray:
     """The evenly spaced steps, ending with the last, after which the history is kept."""
-    most = int(np.clip(_HISTORY_VALUES // cell.replicas, 8, _MOST_RECORDS))
-    return np.arange(cell.steps, 0, -stride * -(-cell.steps // (stride * most)))[::-1]
+    most = int(np.clip(_HISTORY_VALUES // cell.replicas, _FEWEST_RECORDS, _MOST_RECORDS))
+    stride = stride_of(cell)
+    return np.arange(cell.steps, 0, -stride * _parts(cell.steps, stride * most))[::-1]
 
 
 def work(cell: Cell) -> float:
-    """Roughly proportional to a cell's time, for the progress bar."""
+    """The values of a whole cell, to which its time is roughly proportional."""
+    return cell.replicas * cell.steps * _values(cell)
+
+
+def rough_seconds(work: float) -> float:
+    """How long this machine might take over so much work, to within a factor of a few."""
+    capacity = ACCELERATOR if devices.on_accelerator() else CPU
+    return work / (capacity.values_a_second * jax.device_count() * devices.threads())
+
+
+def _values(cell: Cell) -> int:
     program = program_of(cell)
-    unrounded = replace(program, b=min(cell.b, program.b))
-    return cell.replicas * cell.steps * ENGINES[cell.engine].values_per_step(unrounded)
+    if program.form is Form.DIRECT:
+        return (cell.b + 4) * cell.d  # the batch, and four vectors of state
+    if program.form is Form.WISHART:
+        return _VALUES_TO_MOVE + program.task.gated * cell.b // 32  # a bit for each gate
+    halved = program.skips_shut_gates and not program.accelerator
+    return _VALUES_TO_MOVE + (2 + 2 * program.task.noisy) * cell.b // (1 + halved)
 
 
-def check_memory(cell: Cell, with_samples: bool) -> None:
-    direct = cell.engine == "direct"
-    per_coordinate = 8 + 32 * with_samples + 40 * direct
-    needed = cell.replicas * (per_coordinate * cell.d + 1200) + 32 * direct * cell.b * cell.d
-    available = psutil.virtual_memory().total
-    if needed > available:
-        raise InputError(
-            f"{cell.replicas:,} replicas at d = {cell.d:,} need about {needed / 1e9:,.0f} GB of "
-            f"memory, and this machine has {available / 1e9:.0f} GB. Lower replicas or d."
+def _groups(program: Program, cells: list[Cell]) -> Iterator[Group]:
+    """Groups of equal shape, so that they compile once."""
+    capacity, first = ACCELERATOR if program.accelerator else CPU, cells[0]
+    if program.accelerator:
+        program = replace(program, b=max(cell.b for cell in cells))
+    heaviest = max(map(_values, cells))
+    replicas_a_block, per_device = _block(program, first, heaviest, capacity)
+
+    room = min(capacity.cells, max(1, _MOST_REPLICAS_IN_A_GROUP // first.replicas))
+    if program.accelerator:
+        room = min(room, max(1, _most_replicas(heaviest, capacity) // per_device))
+    elif program.form is Form.DIRECT:
+        room = 1
+    size = _even_share(len(cells), room)
+    parts = [tuple(cells[start : start + size]) for start in range(0, len(cells), size)]
+
+    stride = stride_of(first)
+    values = per_device * max(sum(map(_values, part)) for part in parts)
+    affordable = int(capacity.values_a_second * _SECONDS_A_CALL / values)
+    if program.accelerator:  # which runs every stride that it was compiled for, live or not
+        slots = size
+        most = min(
+            affordable // stride, capacity.records, 4 * _HISTORY_VALUES // (size * per_device)
         )
-    if direct and cell.b * cell.d > 2**28:
-        raise InputError(
-            f"The direct engine holds a batch of b × d = {cell.b * cell.d:,} values in memory, "
-            f"and takes at most {2**28:,}. Lower b or d, or use the reduced engine."
-        )
+        records = _even_share(_parts(first.steps, stride), max(1, most))
+        steps_a_call = records * stride
+    else:
+        slots, records = 1 if program.form is Form.DIRECT else capacity.cells, capacity.records
+        steps_a_call = min(affordable // stride, records) * stride or 1
+    tiles = 0
+    if program.accelerator and program.form is Form.TILED:
+        tiles = max(sum(_parts(cell.b, program.tile) for cell in part) for part in parts)
+    shape = Shape(slots, per_device * jax.device_count(), tiles, stride, records)
+
+    for part in parts:
+        seconds_a_call = rough_seconds(sum(map(work, part))) * steps_a_call / first.steps
+        # Long calls are cut short, so that a million replicas are still saved in good time.
+        steps_a_leg = int(steps_a_call * _SECONDS_A_LEG / seconds_a_call)
+        if steps_a_leg < steps_a_call and not program.accelerator:
+            call = steps_a_leg = steps_a_leg // stride * stride or 1
+        else:
+            call, steps_a_leg = steps_a_call, max(1, steps_a_leg // steps_a_call) * steps_a_call
+        yield Group(part, program, shape, replicas_a_block, call, steps_a_leg)
+
+
+def _block(program: Program, cell: Cell, values: int, capacity: Capacity) -> tuple[int, int]:
+    """The replicas of each cell in a block, and how many of them, with padding, a device gets."""
+    if not program.accelerator and program.form is not Form.DIRECT:
+        # By the program's bound and not by b, so that a cell's block is the same in any sweep.
+        values = 2 * program.b if program.form is Form.TILED else 1
+        capacity = replace(capacity, values_a_step=_CPU_STORED_VALUES)
+    threads = min(devices.threads(), _parts(cell.replicas, _FEWEST_REPLICAS_FOR_A_THREAD))
+    count = jax.device_count()
+    replicas = _even_share(_parts(cell.replicas, threads), count * _most_replicas(values, capacity))
+    multiple = 1 if program.form is Form.DIRECT else _VECTOR_LANES
+    return replicas, _parts(replicas, count * multiple) * multiple
+
+
+def _most_replicas(values: int, capacity: Capacity) -> int:
+    return int(np.clip(capacity.values_a_step // values, 1, capacity.replicas))
+
+
+def _parts(total: int, size: int) -> int:
+    """How many parts of this size it takes to hold `total`."""
+    return -(-total // size)
 
 
 def _even_share(total: int, most: int) -> int:
     """The size of the fewest equal parts of `total` that are no larger than `most`."""
-    return -(-total // -(-total // most))
+    return _parts(total, _parts(total, most))

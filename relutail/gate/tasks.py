@@ -7,7 +7,7 @@ axis · x and e · x, where e = w − w* is the error (w itself, in the mixture)
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -21,6 +21,7 @@ class Parameters(NamedTuple):
     d: Array
     b: Array
     lr: Array
+    momentum: Array
     teacher_norm: Array
     noise: Array
     theta: Array
@@ -94,14 +95,24 @@ TASKS = {
     "regression": Task(_linear_teacher, noisy=True, gated=False),
 }
 
-# A rule says which examples take part in the step.
-RULES: dict[str, Callable[[Example], Array]] = {
-    "sgd": lambda example: example.prediction > 0,
-    "linear-update": lambda example: example.label > example.threshold,
+
+@dataclass(frozen=True)
+class Rule:
+    """Which examples take part in a step."""
+
+    takes_part: Callable[[Example], Array]
+    # Declares that the rule is exactly w · x > 0, or y > θ. Theory and the reduced engine's short
+    # cuts know only those two, and keep away from a rule that declares neither.
+    gate: Literal["prediction", "label"] | None = None
+
+
+RULES = {
+    "sgd": Rule(lambda example: example.prediction > 0, "prediction"),
+    "linear-update": Rule(lambda example: example.label > example.threshold, "label"),
 }
 
 
-def residual(task: Task, algorithm: str, seen: Seen, p: Parameters, unit: Array) -> Array:
+def residual(task: Task, rule: Rule, seen: Seen, p: Parameters, unit: Array) -> Array:
     """r in the step w ← w − (η/b) Σ r x. `unit` is what 1 comes to in the scaled error's units."""
     example = task.example(seen, p, unit)
-    return jnp.where(RULES[algorithm](example), example.misfit, 0) if task.gated else example.misfit
+    return jnp.where(rule.takes_part(example), example.misfit, 0) if task.gated else example.misfit

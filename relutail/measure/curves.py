@@ -6,7 +6,7 @@ import numpy as np
 from scipy import special
 
 from relutail.gate.cell import Cell
-from relutail.gate.runner import Replicas
+from relutail.gate.replicas import Replicas
 from relutail.gate.tasks import TASKS
 
 _POINTS = 100

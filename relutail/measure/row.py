@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from relutail.gate.runner import Replicas
+from relutail.gate.replicas import Replicas
 from relutail.gate.tasks import TASKS
 from relutail.measure.curves import curves
 from relutail.measure.tail import Tail, find_tail

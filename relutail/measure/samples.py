@@ -3,7 +3,7 @@
 import numpy as np
 import xarray as xr
 
-from relutail.gate.runner import Replicas
+from relutail.gate.replicas import Replicas
 from relutail.gate.tasks import TASKS
 
 _LOG_RANGE = 680.0  # of float64, with room for a vector's smaller coordinates

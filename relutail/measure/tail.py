@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from relutail.gate.runner import Replicas
+from relutail.gate.replicas import Replicas
 from relutail.gate.tasks import TASKS
 from relutail.tails import estimate
 from relutail.tails.dependent import Rung, hill_ladder, trend_score

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from relutail.gate import draws
-from relutail.gate.draws import Stream
+from relutail.gate.engines import draws
+from relutail.gate.engines.draws import Stream
 
 KEY = (jnp.uint32(7), jnp.arange(2000, dtype=jnp.uint32))
 STEPS = jnp.arange(1000, dtype=jnp.int32)[:, None]
@@ -83,9 +83,18 @@ def test_chi_squared_is_exact_from_one_to_ten_million_degrees_of_freedom():
     assert not draw(jnp.int32(-3)).any()
 
 
+def test_a_limit_on_attempts_changes_no_draw_and_marks_those_that_ran_out():
+    arguments = KEY, STEPS[:100], Stream.BATCH_ENERGY, jnp.int32(2)
+    whole, limited = (np.asarray(draws.chi_squared(*arguments, limit)) for limit in (None, 2))
+    ran_out = limited == draws.REJECTED
+    np.testing.assert_allclose(limited[~ran_out], whole[~ran_out], rtol=1e-6)
+    expected = 0.0483**2 * whole.size  # the rejection rate of Marsaglia and Tsang at shape 1
+    assert abs(ran_out.sum() - expected) < 4 * np.sqrt(expected)
+
+
 @pytest.mark.parametrize("count", [1, 32, 33, 64, 700])
 def test_fair_coins(count):
-    heads = np.asarray(draws.fair_coins(KEY, STEPS[:100], jnp.int32(count))).ravel()
+    heads = np.asarray(draws.fair_coins(KEY, STEPS[:100], jnp.int32(count), 700)).ravel()
     share = np.cumsum(np.bincount(heads, minlength=count + 1)) / heads.size
     assert len(share) == count + 1
     assert (

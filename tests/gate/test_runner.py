@@ -1,13 +1,12 @@
+import copy
 import dataclasses
 
-import jax
 import numpy as np
 import pytest
 
-from relutail.gate import plan, runner
+from relutail.gate import blocks, plan
 from relutail.gate.cell import make_cell
 from relutail.gate.runner import run
-from relutail.gate.scan import compiled_stretch
 from relutail.theory.quadrature import Multiplier
 
 
@@ -23,53 +22,48 @@ def test_errors_far_beyond_float64_follow_the_lyapunov_exponent(engine):
         assert np.isfinite(replicas.average).all()
 
 
-@pytest.mark.parametrize(
-    "cut",
-    [
-        {"lanes": 16, "packed_lanes": 0, "per_call": 10**5},
-        {"lanes": 2**18, "packed_lanes": 500, "per_call": 10**10},
-    ],
-    ids=["in chunks", "side by side"],
-)
-def test_the_cut_changes_no_draw(cut, monkeypatch):
+def test_the_cut_changes_no_draw(monkeypatch):
     cells = [make_cell(d=d, replicas=101, steps=433, lr=0.05) for d in (3, 30, 300)]
     whole = list(run(cells))
-    for name in ("_CPU", "_ACCELERATOR"):
-        monkeypatch.setattr(plan, name, dataclasses.replace(getattr(plan, name), **cut))
+    for name in ("CPU", "ACCELERATOR"):
+        cut = dataclasses.replace(getattr(plan, name), replicas=16, cells=2, values_a_second=1e5)
+        monkeypatch.setattr(plan, name, cut)
     for one, other in zip(whole, run(cells), strict=True):
         np.testing.assert_allclose(one.log_norm, other.log_norm, atol=2e-3)
         np.testing.assert_allclose(one.average, other.average, atol=2e-3 * abs(one.average).max())
 
 
-@pytest.mark.parametrize("task", ["noisy", "mixture"])
-def test_the_accelerators_program_makes_the_same_draws(task, monkeypatch):
-    cells = [make_cell(task=task, d=d, b=20, replicas=33, steps=40, lr=0.05) for d in (3, 30)]
-    here = list(run(cells))
-    other = "gpu" if jax.default_backend() == "cpu" else "cpu"
-    monkeypatch.setattr(jax, "default_backend", lambda: other)
-    monkeypatch.setattr(runner, "compiled_stretch", compiled_stretch.__wrapped__)
-    for one, there in zip(here, run(cells), strict=True):
-        np.testing.assert_allclose(one.log_norm, there.log_norm, atol=2e-3)
+@pytest.mark.parametrize("sizes", [(3, 3), (15, 700, 64)], ids=str)
+def test_cells_that_share_draws_get_the_very_numbers_that_they_get_alone(sizes):
+    cells = [make_cell(d=b + i, b=b, replicas=32, steps=9, lr=0.1) for i, b in enumerate(sizes)]
+    blocks.compile_once.cache_clear()
+    assert len(plan.groups_for(cells)) == 1
+    for together in run(cells):
+        (alone,) = run([together.cell])
+        np.testing.assert_array_equal(together.average, alone.average)
+    assert blocks.compile_once.cache_info().misses == 1 or plan.devices.on_accelerator()
 
 
-def test_a_sweep_over_d_and_lr_compiles_once():
-    compiled_stretch.cache_clear()
-    cells = [make_cell(d=d, lr=lr, replicas=32, steps=9) for d in (2, 900) for lr in (0.1, 0.01)]
-    assert len(list(run(cells))) == 4
-    assert compiled_stretch.cache_info().misses == 1
-
-
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="an accelerator draws b at once")
-def test_a_sweep_over_large_batches_compiles_once():
-    compiled_stretch.cache_clear()
-    assert len(list(run([make_cell(b=b, replicas=32, steps=9) for b in (15, 64, 700)]))) == 3
-    assert compiled_stretch.cache_info().misses == 1
+@pytest.mark.parametrize("options", [{"b": 3}, {"b": 64}, {"momentum": 0.5, "d": 3}], ids=str)
+@pytest.mark.parametrize("seconds", [1e-9, 1e-3], ids=["a step a leg", "strides a leg"])
+def test_a_snapshot_carries_on_to_the_very_same_numbers(options, seconds, monkeypatch):
+    cell, taken = make_cell(replicas=32, steps=611, window=500, **options), []
+    (unbroken,) = run([cell])
+    monkeypatch.setattr(plan, "_SECONDS_A_LEG", seconds / 10)
+    monkeypatch.setattr(plan, "_SECONDS_A_CALL", seconds / 10)
+    list(run([cell], paused=lambda cells: taken.append(copy.deepcopy(cells[0].snapshot()))))
+    monkeypatch.undo()
+    snapshot, work = taken[len(taken) // 2], []
+    (resumed,) = run([cell], advanced=work.append, snapshots={cell: snapshot})
+    assert sum(work) == pytest.approx(plan.work(cell) * (1 - snapshot["done"] / cell.steps))
+    np.testing.assert_array_equal(resumed.average, unbroken.average)
+    np.testing.assert_array_equal(resumed.log_norm, unbroken.log_norm)
 
 
 def test_the_history_does_not_grow_with_steps():
     for steps in (10**5, 10**9):
         cell = make_cell(steps=steps)
-        kept = plan.recorded_steps(cell, 20)
+        kept = plan.recorded_steps(cell)
         assert 2000 <= len(kept) <= 4000
         assert kept[-1] == steps
 

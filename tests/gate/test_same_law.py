@@ -7,9 +7,9 @@ import optax
 import pytest
 from scipy import stats
 
-from relutail.gate import direct
 from relutail.gate.cell import make_cell
-from relutail.gate.program import program_of
+from relutail.gate.engines import direct
+from relutail.gate.engines.program import program_of
 from relutail.gate.runner import run
 from relutail.gate.tasks import Parameters
 from relutail.measure.samples import raw_sample
@@ -84,6 +84,9 @@ def short_cell(d, b, **options):
     [
         {"b": 1},
         {"b": 19, "start": "independent"},
+        {"b": 15, "task": "noisy", "noise": 2, "start": "normal"},
+        {"b": 70, "teacher_norm": 0.5},
+        {"b": 17, "task": "mixture"},
         {"b": 1, "algorithm": "linear-update"},
         {"b": 67, "algorithm": "linear-update", "start": "normal"},
         {"b": 3, "algorithm": "linear-update", "theta": 0.7},

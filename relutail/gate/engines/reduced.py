@@ -5,24 +5,21 @@ is rotation-invariant and only two vectors matter, so a frame that turns with th
 error lies along coordinate 3, and the window's sum within coordinates 3 and 4.
 """
 
-from functools import partial
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
-from relutail.gate import draws, plane, scaling
 from relutail.gate.cell import Cell
-from relutail.gate.draws import Stream
+from relutail.gate.engines import plane, scaling
+from relutail.gate.engines.program import Program
 from relutail.gate.origins import Origins
-from relutail.gate.program import Program
-from relutail.gate.tasks import Parameters, Task
+from relutail.gate.tasks import Parameters
 
 
 class State(NamedTuple):
-    """Scalars for one replica; the runner makes each a vector over replicas."""
+    """Scalars for one replica; the runner makes each an array over cells and replicas."""
 
     error: tuple[Any, ...]  # three coordinates, times 2^exponent
     exponent: Any
@@ -47,37 +44,9 @@ def initial(cell: Cell, origins: Origins) -> State:
     )
 
 
-def values_per_step(program: Program) -> int:
-    return 16 + (program.b // 32 if program.wishart else 2 * program.b)
-
-
-def prepare(program: Program, p: Parameters, steps: Array) -> tuple[plane.Batch, Outside]:
-    """The draws of several steps that do not depend on the state, as (steps, replicas) arrays."""
-    steps = steps[:, None]
-    kept = draws.normal_pairs(p.key, steps, Stream.KEPT_COORDINATES)
-    others = draws.chi_squared(p.key, steps, Stream.OTHER_COORDINATES, p.d - 4)
-    return plane.prepare(program, p, steps), Outside(kept, others)
-
-
-def step(
-    program: Program,
-    p: Parameters,
-    state: State,
-    number: Array,
-    prepared: tuple[plane.Batch, Outside],
-    averaging: Array,
-) -> State:
-    batch, outside = prepared
+def in_plane(state: State) -> plane.Error:
     e1, e2, e3 = state.error
-    across, unit = jnp.sqrt(e2**2 + e3**2), scaling.unit(state.exponent)
-    if program.wishart:
-        sums = plane.wishart_sums(batch, e1, across, p.noise * unit)
-    else:
-        sums = draws.stored(
-            lambda: plane.example_sums(program, p, number, batch, (e1, across), unit), number
-        )
-    move = partial(_move, program.task, averaging)
-    return jax.vmap(move)(p, state, across, sums, outside)
+    return plane.Error(e1, jnp.sqrt(e2**2 + e3**2), scaling.unit(state.exponent))
 
 
 def observe(state: State) -> tuple[Array, Array]:
@@ -110,49 +79,52 @@ def vectors(
     return total, e1 * basis[0] + e2 * basis[1] + e3 * turned
 
 
-def _move(
-    task: Task,
-    averaging: Array,
+def move(
+    program: Program,
     p: Parameters,
     state: State,
-    across: Array,
     sums: plane.Sums,
     outside: Outside,
+    averaging: Array,
 ) -> State:
-    """One replica's step, given its batch's sums."""
-    (old1, old2, old3), (s1, s2, s3, s4) = state.error, state.total
+    """A step, given its batch's sums."""
+    (old1, old2, old3), across = state.error, in_plane(state).across
     rate = p.lr / p.b
     kick = rate * jnp.sqrt(sums.variance)
-    inward = jnp.where(p.d >= 2, rate * sums.across, 0)
+    inward = jnp.where(p.d >= 2, rate * sums.in_plane.imag, 0)
     sideways = jnp.where(p.d >= 3, kick * outside.kept.real, 0)
     inverse = jnp.where(across > 0, 1 / across, 0)
     cosine, sine = jnp.where(across > 0, old2 * inverse, 1), old3 * inverse
-    e1 = old1 - rate * sums.along
+    e1 = old1 - rate * sums.in_plane.real
+    e1 = scaling.unstuck(program.task, p, old1, e1, state.exponent)
     e2 = old2 - (inward * cosine - sideways * sine)
     e3 = old3 - (inward * sine + sideways * cosine)
     e4 = jnp.where(p.d >= 4, kick * outside.kept.imag, 0)
     beyond = kick**2 * outside.others
+    length = jnp.sqrt(e3**2 + (e4**2 + beyond))
 
-    # Turn the frame so that the error lies along coordinate 3 again.
-    added = e4**2 + beyond
-    length = jnp.sqrt(e3**2 + added)
-    inverse = jnp.where(length > 0, 1 / length, 0)
-    s3, s4 = (
-        jnp.where(length > 0, (s3 * e3 + s4 * e4) * inverse, s3),
-        jnp.sqrt((s3 * e4 - s4 * e3) ** 2 + (s3**2 + s4**2) * beyond) * inverse,
-    )
-    e3 = length
-
-    e1 = scaling.unstuck(task, p, old1, e1, state.exponent)
-    largest = jnp.maximum(jnp.maximum(abs(e1), abs(e2)), e3)
-    rise = scaling.rescaling(task, p, largest, state.exponent)
-    error = tuple(e * scaling.power_of_two(-rise) for e in (e1, e2, e3))
+    largest = jnp.maximum(jnp.maximum(abs(e1), abs(e2)), length)
+    rise = scaling.rescaling(program.task, p, largest, state.exponent)
+    error = tuple(e * scaling.power_of_two(-rise) for e in (e1, e2, length))
     exponent = state.exponent + rise
-    added_up = [
-        scaling.accumulate(s, state.total_exponent, e, exponent, averaging)
-        for s, e in zip((s1, s2, s3, s4), (*error, jnp.zeros_like(e1)), strict=True)
-    ]
-    return State(error, exponent, tuple(s for s, _ in added_up), added_up[0][1])
+
+    def add_to_total() -> tuple[tuple[Array, ...], Array]:
+        # The frame has turned, so that the error lies along coordinate 3 again.
+        s1, s2, s3, s4 = state.total
+        inverse = jnp.where(length > 0, 1 / length, 0)
+        s3, s4 = (
+            jnp.where(length > 0, (s3 * e3 + s4 * e4) * inverse, s3),
+            jnp.sqrt((s3 * e4 - s4 * e3) ** 2 + (s3**2 + s4**2) * beyond) * inverse,
+        )
+        added_up = [
+            scaling.accumulate(s, state.total_exponent, e, exponent, averaging)
+            for s, e in zip((s1, s2, s3, s4), (*error, jnp.zeros_like(e1)), strict=True)
+        ]
+        return tuple(s for s, _ in added_up), added_up[0][1]
+
+    if program.accelerator:  # where a branch would stop the host
+        return State(error, exponent, *add_to_total())
+    return State(error, exponent, *lax.cond(averaging, add_to_total, lambda: state[2:]))
 
 
 def _split_start(origins: Origins) -> tuple[np.ndarray, np.ndarray]:

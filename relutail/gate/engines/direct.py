@@ -1,27 +1,24 @@
 """The direct engine, and the readable definition: draw a batch, and let Optax apply the update."""
 
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
-from jax import Array
+from jax import Array, lax
 
-from relutail.gate import draws, scaling
 from relutail.gate.cell import Cell
-from relutail.gate.draws import Stream
+from relutail.gate.engines import draws, scaling
+from relutail.gate.engines.clock import Clock
+from relutail.gate.engines.draws import Stream
+from relutail.gate.engines.program import Program, program_of
 from relutail.gate.inputs import input_law
 from relutail.gate.origins import Origins
-from relutail.gate.program import Program, program_of
 from relutail.gate.tasks import Parameters, Seen, residual
-
-_dot = partial(jnp.dot, precision="highest")  # a GPU would otherwise round to TF32
 
 
 class State(NamedTuple):
-    """Shapes are one replica's; the runner puts replicas first."""
+    """Shapes are one replica's; the runner puts cells and replicas first."""
 
     error: Any  # (d,), times 2^exponent
     exponent: Any
@@ -41,40 +38,45 @@ def initial(cell: Cell, origins: Origins) -> State:
         np.zeros_like(error),
         np.full_like(exponent, scaling.NOTHING_YET),
         origins.axis.astype(np.float32),
-        jax.vmap(_optimizer(program, cell.lr).init)(weights),
+        jax.vmap(_optimizer(program, cell.lr, cell.momentum).init)(weights),
     )
 
 
-def values_per_step(program: Program) -> int:
-    return (program.b + 4) * program.d
+def take_stride(
+    program: Program, p: Parameters, state: State, numbers: Array, clock: Clock
+) -> tuple[State, None]:
+    """Take the steps `numbers`, in cells that share d and b."""
+    block = state.exponent.shape
+    p = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, block).ravel(), p)
+    state = jax.tree.map(lambda leaf: leaf.reshape(len(p.b), *leaf.shape[2:]), state)
 
+    def take_step(place: Array, state: State) -> State:
+        number = numbers[place]
 
-def prepare(program: Program, p: Parameters, steps: Array) -> None:
-    """Nothing is drawn ahead of a step."""
+        def one_replica(p: Parameters, state: State) -> State:
+            slope = gradient(program, p, state, *_batch(program, p, state.axis, number))
+            return _descend(program, p, state, slope, number >= clock.window_opens)
 
+        moved = jax.vmap(one_replica)(p, state)
+        return clock.if_live(number, moved, state) if program.accelerator else moved
 
-def step(
-    program: Program, p: Parameters, state: State, number: Array, _: None, averaging: Array
-) -> State:
-    def one_replica(p: Parameters, state: State) -> State:
-        slope = gradient(program, p, state, *_batch(program, p, state.axis, number))
-        return _descend(program, p, state, slope, averaging)
-
-    return jax.vmap(one_replica)(p, state)
+    begin, end = (0, len(numbers)) if program.accelerator else clock.live(numbers)
+    state = lax.fori_loop(begin, end, take_step, state)
+    return jax.tree.map(lambda leaf: leaf.reshape(*block, *leaf.shape[1:]), state), None
 
 
 def gradient(
     program: Program, p: Parameters, state: State, x: Array, label_noise: Array, heads: Array
 ) -> Array:
     """(1/b) Σ r x over the batch x of shape (b, d), in the error's units."""
-    seen = Seen(_dot(x, state.axis), _dot(x, state.error), label_noise, heads)
-    r = residual(program.task, program.algorithm, seen, p, scaling.unit(state.exponent))
-    return _dot(r, x) / len(x)
+    seen = Seen(jnp.dot(x, state.axis), jnp.dot(x, state.error), label_noise, heads)
+    r = residual(program.task, program.rule, seen, p, scaling.unit(state.exponent))
+    return jnp.dot(r, x) / len(x)
 
 
 def observe(state: State) -> tuple[Array, Array]:
     """The squared norm of each scaled error, and its part along the axis."""
-    return (state.error**2).sum(axis=1), (state.error * state.axis).sum(axis=1)
+    return (state.error**2).sum(axis=-1), (state.error * state.axis).sum(axis=-1)
 
 
 def vectors(state: State, origins: Origins, with_last: bool) -> tuple[np.ndarray, np.ndarray]:
@@ -108,7 +110,7 @@ def _batch(program: Program, p: Parameters, axis: Array, number: Array) -> tuple
 def _descend(
     program: Program, p: Parameters, state: State, slope: Array, averaging: Array
 ) -> State:
-    optimizer = _optimizer(program, p.lr)
+    optimizer = _optimizer(program, p.lr, p.momentum)
     if program.optimizer is None:
         # SGD and momentum are linear, so they can work in the error's units.
         change, memory = optimizer.update(slope, state.optimizer)
@@ -119,12 +121,12 @@ def _descend(
         change, memory = optimizer.update(scale * slope, state.optimizer, weights)
         change = (change / scale).astype(jnp.float32)
 
-    error = optax.apply_updates(state.error, change)
+    error = state.error + change
     if program.d == 1:
         old, new = state.axis * state.error, state.axis * error
         error = state.axis * scaling.unstuck(program.task, p, old, new, state.exponent)
 
-    rise = scaling.rescaling(program.task, p, jnp.sqrt(_dot(error, error)), state.exponent)
+    rise = scaling.rescaling(program.task, p, jnp.sqrt(jnp.dot(error, error)), state.exponent)
     shrink = scaling.power_of_two(-rise)
     error, exponent = error * shrink, state.exponent + rise
     if program.optimizer is None:
@@ -133,7 +135,9 @@ def _descend(
     return State(error, exponent, *total, state.axis, memory)
 
 
-def _optimizer(program: Program, lr: Array | float) -> optax.GradientTransformation:
-    if program.optimizer is None:
-        return optax.sgd(lr, momentum=program.momentum or None)
-    return program.optimizer(lr) if callable(program.optimizer) else program.optimizer
+def _optimizer(program: Program, lr: Array | float, momentum: Array | float) -> Any:
+    if program.optimizer is not None:
+        return program.optimizer(lr) if callable(program.optimizer) else program.optimizer
+    import optax  # slow to import, and the reduced engine needs none of it
+
+    return optax.sgd(lr, momentum=momentum if program.has_momentum else None)

@@ -1,0 +1,112 @@
+"""One block of replicas: onto the devices, through the compiled program, and back."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+
+from relutail import devices
+from relutail.gate.cell import Cell
+from relutail.gate.engines.clock import Clock
+from relutail.gate.engines.program import Program
+from relutail.gate.engines.stretch import ENGINES, PARAMETER_SPLITS, SPLIT, WHOLE, Shape, stretch
+from relutail.gate.origins import origins
+from relutail.gate.plan import Group
+from relutail.gate.replicas import InTraining, settings_for
+from relutail.gate.tasks import Parameters
+
+_WHOLE_NUMBERS = {"seed": np.uint32, "replica": np.uint32, "d": np.int32, "b": np.int32}
+
+
+def compiled(group: Group, mesh: Mesh, **compiler_options: Any) -> Callable:
+    """The group's `stretch`, compiled for the devices of `mesh`."""
+    cell, shape = group.cells[0], group.shape
+
+    def like(leaf: np.ndarray, split: Any) -> jax.ShapeDtypeStruct:
+        size = shape.slots, shape.lanes if split == SPLIT else 1, *leaf.shape[2:]
+        return jax.ShapeDtypeStruct(size, leaf.dtype, sharding=NamedSharding(mesh, split))
+
+    with settings_for(cell):
+        state = ENGINES[cell.engine].initial(cell, next(origins(cell)))
+        p = _parameters([cell], np.arange(1), np.zeros((1, 1)))
+        step = jax.ShapeDtypeStruct((), np.int32, sharding=NamedSharding(mesh, WHOLE))
+        leaves, structure = jax.tree.flatten(
+            (
+                jax.tree.map(like, p, PARAMETER_SPLITS),
+                jax.tree.map(lambda leaf: like(leaf[None], SPLIT), state),
+                Clock(*[step] * len(Clock._fields)),
+            )
+        )
+        options = tuple(compiler_options.items())
+        return compile_once(group.program, shape, mesh, structure, tuple(leaves), options)
+
+
+@lru_cache(maxsize=64)
+def compile_once(
+    program: Program, shape: Shape, mesh: Mesh, structure: Any, leaves: tuple, options: tuple
+) -> Callable:
+    return stretch(program, shape, mesh).lower(*structure.unflatten(leaves)).compile(dict(options))
+
+
+def call_ends(group: Group, begin: int, end: int) -> range:
+    """The steps after `begin`, up to `end`, at which a call ends. They count back from the last."""
+    size = group.steps_a_call
+    return range(begin + 1 + (group.cells[0].steps - begin - 1) % size, end + 1, size)
+
+
+def advance_block(
+    group: Group, advance: Callable, cells: Sequence[InTraining], rows: slice, end: int
+) -> Iterator[int]:
+    """Train these `rows` of each cell up to step `end`, yielding the steps that each call took."""
+    first, count, stride = cells[0], rows.stop - rows.start, group.shape.stride
+    # Spare slots and lanes repeat the last cell and replica.
+    slots = [cells[min(slot, len(cells) - 1)] for slot in range(group.shape.slots)]
+    lanes = np.minimum(np.arange(rows.start, rows.start + group.shape.lanes), rows.stop - 1)
+    norms = np.stack([slot.teacher_norm[lanes] for slot in slots])
+    p = _parameters([slot.cell for slot in slots], lanes, norms)
+    p = jax.tree.map(devices.scatter, p, PARAMETER_SPLITS)
+    state = jax.tree.map(
+        lambda *leaves: devices.scatter(np.stack([leaf[lanes] for leaf in leaves]), SPLIT),
+        *(slot.state for slot in slots),
+    )
+
+    begin, steps = first.done, first.cell.steps
+    for stop in call_ends(group, begin, end):
+        start = begin - (begin - steps) % stride
+        clock = Clock(*np.array([start, begin, stop, steps - first.cell.window, len(cells)], "i4"))
+        moved, *seen = advance(p, state, clock)
+        history, ran_out = devices.gather(seen)
+        while ran_out.any():
+            assert group.program.attempts is not None
+            group = replace(
+                group, program=replace(group.program, attempts=2 * group.program.attempts)
+            )
+            advance = compiled(group, devices.mesh())
+            moved, *seen = advance(p, state, clock)
+            history, ran_out = devices.gather(seen)
+        due = np.flatnonzero((first.steps > begin) & (first.steps <= stop))
+        records = history[(first.steps[due] - start) // stride - 1, :, : len(cells), :count]
+        for cell, own in zip(cells, records.transpose(2, 3, 0, 1), strict=True):
+            cell.history[rows, due] = own
+        yield stop - begin
+        state, begin = moved, stop
+
+    final = jax.tree.leaves(devices.gather(state))
+    for slot, cell in enumerate(cells):
+        for kept, leaf in zip(jax.tree.leaves(cell.state), final, strict=True):
+            kept[rows] = leaf[slot, :count]
+
+
+def _parameters(cells: Sequence[Cell], replica: np.ndarray, teacher_norm: np.ndarray) -> Parameters:
+    own = {"replica": np.broadcast_to(replica, teacher_norm.shape), "teacher_norm": teacher_norm}
+    return Parameters._make(
+        np.array(
+            own[name] if name in own else [[getattr(cell, name)] for cell in cells],
+            _WHOLE_NUMBERS.get(name, np.float32),
+        )
+        for name in Parameters._fields
+    )

@@ -1,0 +1,79 @@
+"""The compiled loop: a stretch of steps for a block of replicas, on either engine."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.sharding import Mesh, PartitionSpec
+
+from relutail.gate.engines import direct, in_turn, reduced, scaling, side_by_side
+from relutail.gate.engines.clock import Clock
+from relutail.gate.engines.program import Form, Program
+from relutail.gate.tasks import Parameters
+
+ENGINES: dict[str, ModuleType] = {"direct": direct, "reduced": reduced}
+SPLIT, WHOLE = PartitionSpec(None, "replicas"), PartitionSpec()
+# A block's arrays are (cells, replicas, ...), but (cells, 1) for what a cell's replicas share.
+PARAMETER_SPLITS = Parameters._make(
+    SPLIT if name in ("replica", "teacher_norm") else WHOLE for name in Parameters._fields
+)
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The sizes that a program is compiled for."""
+
+    slots: int  # cells that a block has room for
+    lanes: int  # replicas of each, padded to divide over the devices
+    tiles: int  # of all its cells' batches, where they are laid end to end
+    stride: int  # steps between records
+    records: int  # in one call, at most
+
+
+def stretch(program: Program, shape: Shape, mesh: Mesh) -> jax.stages.Wrapped:
+    """`advance(p, state, clock)`, which takes up to `records` × `stride` steps.
+
+    It returns the new state, and the history: after every stride, each error's log norm and its
+    cosine with the axis, as (records, 2, cells, replicas). Last comes, for each replica, whether
+    a χ² draw ran out of attempts, so that the call must be repeated with more.
+    """
+    engine = direct if program.form is Form.DIRECT else reduced
+    take_stride: Callable
+    if program.form is Form.DIRECT:
+        take_stride = partial(direct.take_stride, program)
+    elif program.accelerator:
+        take_stride = partial(side_by_side.take_stride, program, shape.tiles)
+    else:
+        take_stride = partial(in_turn.take_stride, program)
+
+    def advance(p: Parameters, state: Any, clock: Clock) -> tuple[Any, Array, Array]:
+        def record(place: Array, carry: tuple[Any, Array, Array]) -> tuple[Any, Array, Array]:
+            state, history, ran_out = carry
+            numbers = clock.first + place * shape.stride + jnp.arange(shape.stride)
+            state, failed = take_stride(p, state, numbers.astype(jnp.int32), clock)
+            square, along = engine.observe(state)
+            seen = jnp.stack([scaling.log_norm(square, state.exponent), along * lax.rsqrt(square)])
+            return (
+                state,
+                history.at[place].set(seen),
+                ran_out if failed is None else ran_out | failed,
+            )
+
+        block = state.exponent.shape
+        carry = state, jnp.zeros((shape.records, 2, *block), jnp.float32), jnp.zeros(block, bool)
+        records = shape.records
+        if not program.accelerator:
+            records = -((clock.first - clock.end) // shape.stride)
+        state, history, ran_out = lax.fori_loop(0, records, record, carry)
+        return state, history, ran_out
+
+    specs = PARAMETER_SPLITS, SPLIT, WHOLE
+    results = SPLIT, PartitionSpec(None, None, *SPLIT), SPLIT
+    return jax.jit(
+        jax.shard_map(advance, mesh=mesh, in_specs=specs, out_specs=results, check_vma=False)
+    )
