@@ -23,7 +23,7 @@ import numpy as np
 
 import relutail
 from relutail.devices import describe_devices
-from relutail.sgn import measuring, noise
+from relutail.sgn import gradients, protocol
 from relutail.sgn.datasets import Examples, load_examples
 from relutail.sgn.training import Trainer
 
@@ -41,7 +41,7 @@ def seconds(work: Callable[[], Any], repeats: int = 3) -> tuple[float, float]:
     return times[0], statistics.median(times[1:])
 
 
-def untrained(model: str, batch_norm: bool, examples: Examples) -> noise.Problem:
+def untrained(model: str, batch_norm: bool, examples: Examples) -> gradients.Problem:
     """What a study probes at step 0."""
     trainer = Trainer(model, batch_norm, examples, b=1, lr=0, seed=0)
     return trainer.problem(training_mode=False)
@@ -57,9 +57,11 @@ def literal_seconds(loss: Callable, params: Any, data: Any, b: int) -> float:
     return part * MINIBATCHES / count
 
 
-def table_seconds(problem: noise.Problem) -> float:
-    sketch = measuring.sketch_for(problem.params, DIRECTIONS, measuring.Draws(0))
-    return seconds(lambda: noise.per_example_table(problem, sketch, DIRECTIONS, lambda _: None))[1]
+def table_seconds(problem: gradients.Problem) -> float:
+    sketch = protocol.sketch_for(problem.params, DIRECTIONS, protocol.Streams(0))
+    return seconds(
+        lambda: gradients.per_example_table(problem, sketch, DIRECTIONS, lambda _: None)
+    )[1]
 
 
 def torch_seconds(params: Any, data: Any) -> tuple[float, float]:

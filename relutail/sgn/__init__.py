@@ -4,8 +4,8 @@
 and needs the `sgn` extra.
 """
 
-from relutail.sgn.measuring import Probe
-from relutail.sgn.probing import probe
+from relutail.sgn.protocol import Probe
 from relutail.sgn.studies import study
+from relutail.sgn.user_model import probe
 
 __all__ = ["Probe", "probe", "study"]

@@ -4,15 +4,15 @@ import numpy as np
 import xarray as xr
 from scipy import stats
 
-from relutail.sgn.measuring import BY_BATCH_SIZE, Draws, Probe, Protocol
 from relutail.sgn.normality import Normality, normality
+from relutail.sgn.protocol import BY_BATCH_SIZE, Probe, Protocol, Streams
 
 _BY_STEP = "kurtosis", "gaussian_b", "control_shapiro_p", "control_anderson_accept"
 _STABLE_INDICES = 0.2, 0.4, 0.6, 0.8, 1.0, 1.2, 1.4, 1.6, 1.7, 1.8, 1.85, 1.9, 1.95, 1.98, 2.0
 _STABLE_SAMPLES = 200
 
 
-def empty(protocol: Protocol, draws: Draws) -> xr.Dataset:
+def empty(protocol: Protocol, draws: Streams) -> xr.Dataset:
     """A result with no probes yet."""
     rng = draws.stream("stable")
     stable = np.array([_test_stable(alpha, protocol, rng) for alpha in _STABLE_INDICES])

@@ -17,8 +17,8 @@ from relutail.files.results import stamp
 from relutail.sgn import records
 from relutail.sgn.datasets import load_examples
 from relutail.sgn.extra import from_extra
-from relutail.sgn.measuring import MAX_BATCH, Draws, Protocol, measure, sketch_for
-from relutail.sgn.noise import Advance, example_bytes
+from relutail.sgn.gradients import Advance, example_bytes
+from relutail.sgn.protocol import MAX_BATCH, Protocol, Streams, run_protocol, sketch_for
 
 _MAX_STEPS = 10**7
 _MAX_PROBES = 2000
@@ -110,7 +110,7 @@ class Study:
         made = [] if previous is None else [s for s in self._probe_steps if s in previous.step]
         wanted = self._probe_steps[len(made) :]
         if previous is None:
-            result = records.empty(self._protocol, Draws(self._seed))
+            result = records.empty(self._protocol, Streams(self._seed))
         else:
             result = previous.sel(step=made)
         result = self._stamp(result)
@@ -141,9 +141,11 @@ class Study:
         loss, accuracy = self._trainer.evaluate()
         if self._trainer.has_diverged(loss):
             return result.assign_attrs(diverged_at=step)
-        problem, draws = self._trainer.problem(self._training_mode), Draws(self._seed, step)
+        problem, draws = self._trainer.problem(self._training_mode), Streams(self._seed, step)
         sketch = sketch_for(problem.params, self._protocol.directions, draws)
-        found = measure(problem, sketch, self._protocol, draws, not self._training_mode, advance)
+        found = run_protocol(
+            problem, sketch, self._protocol, draws, not self._training_mode, advance
+        )
         self._probed = step
         return records.extended(result, step, loss, accuracy, found)
 

@@ -12,9 +12,9 @@ import optax
 from jax.tree_util import Partial
 
 from relutail.sgn.datasets import Examples
-from relutail.sgn.measuring import Draws
+from relutail.sgn.gradients import Advance, Problem
 from relutail.sgn.networks import Network, initialise
-from relutail.sgn.noise import Advance, Problem
+from relutail.sgn.protocol import Streams
 
 _DIVERGED_LOSS = 1e6
 _STEPS_BETWEEN_WAITS = 20
@@ -34,7 +34,7 @@ class Trainer:
     def __init__(
         self, model: str, batch_norm: bool, examples: Examples, b: int, lr: float, seed: int
     ) -> None:
-        shape, rng = examples.inputs.shape[1:], Draws(seed).stream("weights")
+        shape, rng = examples.inputs.shape[1:], Streams(seed).stream("weights")
         network = Network(model, examples.classes, batch_norm)
         self.step = 0
         self._state = _State(*initialise(network, shape, rng))
@@ -61,7 +61,7 @@ class Trainer:
             steps = range(self.step, min(last, self.step + _STEPS_BETWEEN_WAITS))
             losses = []
             for step in steps:
-                rng = Draws(self._seed, step).stream("training")
+                rng = Streams(self._seed, step).stream("training")
                 chosen = rng.integers(n, size=self._b, dtype=np.int32)
                 self._state, loss = self._update(self._state, self._data, chosen)
                 losses.append(loss)

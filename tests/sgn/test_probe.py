@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from relutail import InputError
-from relutail.sgn import measuring, noise, probe, probing
+from relutail.sgn import gradients, probe, protocol, user_model
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 N, WIDTH = 500, 6
@@ -31,7 +31,7 @@ def examples(seed=0):
 
 
 def test_the_docstring_example_runs():
-    outcome = doctest.testmod(probing)
+    outcome = doctest.testmod(user_model)
     assert outcome.attempted and not outcome.failed
 
 
@@ -78,7 +78,7 @@ def test_the_two_methods_agree_on_the_same_minibatches():
     params = {name: rng.normal(0, 0.1, shape) for name, shape in shapes.items()}
     data = {"x": rng.standard_normal((N + 3, 8, 8, 2)), "y": rng.standard_t(3, N + 3)}
     # Resampling fetches rows at b = 4 and multiplies by counts at b = 64.
-    table, real = (probe(loss, params, data, [4, 64], method=m, **SMALL) for m in measuring.METHODS)
+    table, real = (probe(loss, params, data, [4, 64], method=m, **SMALL) for m in protocol.METHODS)
 
     assert (table.method, real.method) == ("per-example", "minibatch")
     assert table.shapiro_p[0] < 0.1 < table.shapiro_p[1]
@@ -92,7 +92,7 @@ def test_resampling_in_groups_gives_the_minibatch_means():
     x = examples()
     chosen = np.random.default_rng(0).integers(N, size=(600, 20), dtype=np.int32)
     with jax.default_matmul_precision("highest"):
-        means = noise.resample(noise.Gradients(x, -x), np.split(chosen, 3))
+        means = gradients.resample(gradients.Gradients(x, -x), np.split(chosen, 3))
     np.testing.assert_allclose(means.projections, x[chosen].mean(axis=1), atol=1e-5)
     np.testing.assert_allclose(means.coordinates, -x[chosen[:256]].mean(axis=1), atol=1e-5)
 
@@ -112,7 +112,7 @@ def test_the_size_of_the_gradient_changes_nothing(scale, shift):
         assert getattr(moved, name) == pytest.approx(getattr(plain, name), rel=0.01)
 
 
-@pytest.mark.parametrize("method", measuring.METHODS)
+@pytest.mark.parametrize("method", protocol.METHODS)
 @pytest.mark.parametrize(
     ("x", "word"),
     [
@@ -146,7 +146,7 @@ def test_per_example_refuses_a_loss_that_is_not_a_mean_over_examples(loss):
 def test_real_minibatches_take_any_loss(loss):
     found = probe(loss, ONES, examples(), 8, method="minibatch", **SMALL)
     assert 0 < found.shapiro_p < 1
-    assert math.isnan(found.kurtosis) and found.notes == (measuring.NO_KURTOSIS,)
+    assert math.isnan(found.kurtosis) and found.notes == (protocol.NO_KURTOSIS,)
 
 
 def test_a_change_in_what_the_loss_closes_over_is_seen():

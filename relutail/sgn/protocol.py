@@ -10,8 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from relutail import checks
-from relutail.sgn import noise
-from relutail.sgn.noise import Gradients, Problem
+from relutail.sgn.gradients import (
+    Advance,
+    Gradients,
+    Problem,
+    draw_minibatches,
+    per_example_table,
+    real_minibatches,
+    resample,
+)
 from relutail.sgn.normality import MAX_VALUES, MIN_VALUES, normality
 from relutail.sgn.sketch import COORDINATES, Sketch, draw_sketch
 from relutail.tails.block_sum import block_sum
@@ -107,7 +114,7 @@ class _Tested(NamedTuple):
     fault: str = ""
 
 
-class Draws(NamedTuple):
+class Streams(NamedTuple):
     """A stream of random numbers for each purpose, so that none depends on what else was drawn."""
 
     seed: int
@@ -117,35 +124,35 @@ class Draws(NamedTuple):
         return np.random.default_rng([self.seed, self.step, b, *purpose.encode()])
 
 
-def sketch_for(params: Any, directions: int, draws: Draws) -> Sketch:
+def sketch_for(params: Any, directions: int, streams: Streams) -> Sketch:
     shapes = [leaf.shape for leaf in jax.tree.leaves(params)]
-    return draw_sketch(shapes, directions, draws.stream("directions"))
+    return draw_sketch(shapes, directions, streams.stream("directions"))
 
 
-def measure(
+def run_protocol(
     problem: Problem,
     sketch: Sketch,
     protocol: Protocol,
-    draws: Draws,
+    streams: Streams,
     separable: bool,
-    advance: noise.Advance = lambda _: None,
+    advance: Advance = lambda _: None,
 ) -> Probe:
     """Probe the noise. Only a `separable` loss, a mean over examples, has a per-example table."""
     kurtosis, fault = math.nan, NO_KURTOSIS
     if separable:
-        table = noise.per_example_table(problem, sketch, protocol.directions, advance)
+        table = per_example_table(problem, sketch, protocol.directions, advance)
         table, fault, kurtosis = _examine(table)
 
     def test_size(b: int) -> _Tested:
-        rng = draws.stream("minibatches", b)
-        groups = noise.draw_minibatches(rng, problem.examples, b, protocol.minibatches)
+        rng = streams.stream("minibatches", b)
+        groups = draw_minibatches(rng, problem.examples, b, protocol.minibatches)
         if protocol.method == "minibatch":
-            sample = noise.real_minibatches(problem, sketch, protocol.directions, groups, advance)
+            sample = real_minibatches(problem, sketch, protocol.directions, groups, advance)
         elif fault:
             return _Tested()
         else:
-            sample = noise.resample(table, groups)
-        return _test(sample, draws.stream("flatten", b))
+            sample = resample(table, groups)
+        return _test(sample, streams.stream("flatten", b))
 
     tested = [test_size(b) for b in protocol.sizes]
     notes = [fault] if fault else []
@@ -153,7 +160,7 @@ def measure(
         if one.fault not in ("", fault):
             notes.append(f"{one.fault.removesuffix('.')} (b = {b}).")
     shape = protocol.minibatches, protocol.directions
-    control = normality(draws.stream("control").standard_normal(shape, np.float32))
+    control = normality(streams.stream("control").standard_normal(shape, np.float32))
     return Probe(
         b=np.array(protocol.sizes),
         **{name: np.array([getattr(one, name) for one in tested]) for name in BY_BATCH_SIZE},

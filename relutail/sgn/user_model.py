@@ -12,8 +12,8 @@ from jax.tree_util import Partial
 
 from relutail import checks
 from relutail.checks import InputError
-from relutail.sgn.measuring import BY_BATCH_SIZE, Draws, Probe, Protocol, measure, sketch_for
-from relutail.sgn.noise import Problem, is_mean_over_examples
+from relutail.sgn.gradients import Problem, is_mean_over_examples
+from relutail.sgn.protocol import BY_BATCH_SIZE, Probe, Protocol, Streams, run_protocol, sketch_for
 
 Loss = Callable[[Any, Any], jax.Array]
 
@@ -46,14 +46,14 @@ def probe(
     array([False,  True])
     """
     protocol = Protocol.checked("b", b, minibatches, directions, method)
-    draws = Draws(checks.seed(seed))
+    streams = Streams(checks.seed(seed))
     params, data = _checked_params(params), _checked_data(data)
     protocol.check_examples(len(jax.tree.leaves(data)[0]))
     per_example = protocol.method == "per-example"
 
     with jax.default_matmul_precision("highest"):
         problem = _problem(loss, params, data, 16 if per_example else min(protocol.sizes))
-        sketch = sketch_for(params, protocol.directions, draws)
+        sketch = sketch_for(params, protocol.directions, streams)
         try:
             separable = is_mean_over_examples(problem, sketch, protocol.directions)
         except (TypeError, ValueError):
@@ -67,7 +67,7 @@ def probe(
                 "method would be wrong. Make loss return a mean, not a sum; if examples affect "
                 'each other, as under BatchNorm in training mode, pass method="minibatch".'
             )
-        found = measure(problem, sketch, protocol, draws, separable)
+        found = run_protocol(problem, sketch, protocol, streams, separable)
     if checks.is_list(b):
         return found
     single = {name: getattr(found, name).item() for name in ("b", *BY_BATCH_SIZE)}
