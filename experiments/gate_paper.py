@@ -14,7 +14,7 @@ import xarray as xr
 from matplotlib.axes import Axes
 
 import relutail
-from relutail.plots.style import GREY, log_axis, new_figure
+from relutail.results.style import GREY, log_axis, new_figure
 
 BOTH = ["sgd", "linear-update"]
 BATCHES = [4, 8, 16, 32, 64, 128]

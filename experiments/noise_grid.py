@@ -19,8 +19,7 @@ import numpy as np
 import xarray as xr
 
 import relutail
-from relutail.plots.sgn import draw_test
-from relutail.plots.style import COLOURS, GREY, new_figure
+from relutail.results.style import COLOURS, GREY, new_figure
 
 PANELS_A_PAGE = 12
 
@@ -113,7 +112,9 @@ def draw_runs(results: dict[str, xr.Dataset], out: Path) -> None:
         shown = runs[first : first + PANELS_A_PAGE]
         figure, axes = new_figure(math.ceil(len(shown) / 3), 3, panel=(3.6, 2.5), sharey=True)
         for ax, (name, result) in zip(axes, shown, strict=False):
-            draw_test(ax, result, "anderson_accept")
+            relutail.plot(result, "anderson_accept", ax=ax).set(
+                xlabel="", ylabel=""
+            ).get_legend().remove()
             ax.set_title(name, fontsize=10)
         for ax in axes[len(shown) :]:
             ax.set_visible(False)

@@ -11,7 +11,7 @@ import numpy as np
 from scipy import optimize
 
 import relutail
-from relutail.plots.style import GREY, new_figure
+from relutail.results.style import GREY, new_figure
 
 # linear-update has one index only where the teachers share a norm.
 KINDS = {

@@ -51,9 +51,8 @@ def choice(name: str, value: Any, options: Collection[str]) -> str:
 
 
 def is_list(value: Any) -> bool:
-    return (
-        isinstance(value, Iterable) and not isinstance(value, str) and getattr(value, "ndim", 1) > 0
-    )
+    one = isinstance(value, str) or hasattr(value, "init")  # an Optax optimiser is a named tuple
+    return isinstance(value, Iterable) and not one and getattr(value, "ndim", 1) > 0
 
 
 def listed(name: str, given: Any) -> list[Any]:

@@ -53,7 +53,9 @@ def test_notebooks_run_and_show_a_figure(path, tmp_path):
     assert any("image/png" in output.get("data", {}) for output in outputs)
 
 
-@pytest.mark.parametrize("module", ["relutail.grid", "relutail.forecast"])
+@pytest.mark.parametrize(
+    "module", ["relutail.api.gate", "relutail.api.predict", "relutail.api.estimate"]
+)
 def test_docstring_examples(module):
     failed, attempted = doctest.testmod(import_module(module))
-    assert (failed, attempted) == (0, 1)
+    assert attempted and not failed

@@ -1,15 +1,30 @@
-"""The command line: the only place that prints. Heavy imports wait until a command runs."""
+"""The command line: arguments and printing. Heavy imports wait until a command runs."""
 
+import contextlib
+import gc
+import io
 import os
 import signal
 import socket
 import sys
 import threading
 
+_CACHE_BYTES = 2**30
+
 
 def main() -> None:
+    from relutail.cli.output import SPELL
+
     _exit_at_once_on_interrupt()
-    run(sys.argv[1:])
+    _keep_compiled_programs()
+    for stream in sys.stdout, sys.stderr:
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors=SPELL)
+    gc.set_threshold(100_000)  # importing makes many objects and little garbage
+    try:
+        run(sys.argv[1:])
+    finally:
+        gc.freeze()  # nor need they be searched on the way out
 
 
 def run(arguments: list[str]) -> None:
@@ -22,6 +37,23 @@ def run(arguments: list[str]) -> None:
     except InputError as error:
         warn(f"Error: {error}")
         sys.exit(2)
+    except MemoryError:
+        warn("Error: There was not enough memory. What was saved is intact; try a smaller run.")
+        sys.exit(2)
+
+
+def _keep_compiled_programs() -> None:
+    """Turn on JAX's cache, unless the user has set it up. JAX reads these when it is imported."""
+    from platformdirs import user_cache_path
+
+    # Hosts may share a home folder, and one processor's machine code may not run on another.
+    folder = user_cache_path("relutail") / "compiled" / socket.gethostname()
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ and os.access(folder, os.W_OK):
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
+        os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(_CACHE_BYTES))
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
 
 
 def _exit_at_once_on_interrupt() -> None:
@@ -35,9 +67,8 @@ def _exit_at_once_on_interrupt() -> None:
     def wait() -> None:
         while receiver.recv(1)[0] != signal.SIGINT:
             pass
-        show_cursor = b"\x1b[?25h" if os.isatty(2) else b""
         try:
-            os.write(2, show_cursor + b"\nInterrupted. The same command resumes what it saved.\n")
+            os.write(2, b"\nInterrupted. The same command resumes what it saved.\n")
         finally:
             os._exit(130)
 

@@ -2,7 +2,7 @@
 
 import typer
 
-from relutail.cli import estimate, predict, sgn, show, training
+from relutail.cli import estimate, predict, sgn, show, simulate
 
 app = typer.Typer(
     help="Simulate, measure and predict heavy tails in SGD.",
@@ -12,10 +12,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command("sweep-dim")(training.sweep_dim)
-app.command("sweep-batch")(training.sweep_batch)
-app.command("sweep")(training.sweep)
-app.command("simulate")(training.simulate)
+app.command("sweep-dim")(simulate.sweep_dim)
+app.command("sweep-batch")(simulate.sweep_batch)
+app.command("sweep")(simulate.sweep)
+app.command("simulate")(simulate.simulate)
 app.command("predict")(predict.predict)
 app.command("estimate")(estimate.estimate)
 app.command("sgn")(sgn.sgn)

@@ -1,15 +1,12 @@
 """`relutail estimate`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Option
 
 from relutail.cli.options import Json, Out, Overwrite
-from relutail.cli.output import print_table, say, warn
-
-if TYPE_CHECKING:
-    import xarray as xr
+from relutail.cli.output import warn
 
 
 def estimate(
@@ -44,45 +41,21 @@ def estimate(
     overwrite: Overwrite = False,
 ) -> None:
     """Find your data's tail index, and whether it is a power law."""
-    from relutail.files import data
-    from relutail.files.data_numbers import quoted
-    from relutail.tails import estimation
+    from relutail.api.estimate import estimate
+    from relutail.readers import data
+    from relutail.readers.numbers import quoted
+    from relutail.tails.estimation import check_options
 
-    estimation.check_options(method, k, tail)
+    check_options(method, k, tail)
     found = data.read(file, column, decimal, vectors)
     if found.column is not None and column is None:
         warn(f"Read {quoted(found.column)}, the only numbers in the file.")
     for remark in found.remarks:
         warn(remark)
-    tail_index = estimation.estimate(found.values, method, k, tail)
+    tail_index = estimate(found.values, method, k, tail)
 
-    from relutail.cli.report import open_folder, publish
-    from relutail.files.results import config_of
+    from relutail.cli.report import run_and_print
+    from relutail.jobs import Finished
 
-    result = tail_index.to_dataset()
     name = "estimate-" + ("stdin" if file == "-" else Path(file).stem)
-    with open_folder(out, name, "estimate", config_of(result), overwrite) as folder:
-        publish(result, folder, as_json)
-
-
-def display(result: "xr.Dataset") -> None:
-    from relutail.tables.estimate import document
-    from relutail.tails.wording import describe, headline
-
-    found = document(result)
-    for line in (headline(found), found["reason"], *found["notes"]):
-        say(line)
-    fits = found["estimates"]
-    if all(fit["alpha"] is None for fit in fits.values()):
-        return
-    say()
-    if found["verdict"] != "power-law":
-        say("What each method reads if a power tail is assumed:")
-    print_table(
-        ("method", "α", "95% interval", "k"), [(name, *describe(fit)) for name, fit in fits.items()]
-    )
-    say()
-    for name, fit in fits.items():
-        if fit["note"] and fit["note"] not in found["notes"]:
-            say(f"{name}: {fit['note']}")
-    say("stable and block-sum hold for stable laws only. Only auto allows for bias.")
+    run_and_print(Finished(tail_index.to_dataset()), name, out, overwrite, as_json)

@@ -34,7 +34,7 @@ def joined(
     from relutail import devices
 
     # Gloo prints on standard output, which belongs to the result.
-    sys.stdout = open(os.dup(1), "w", encoding=sys.stdout.encoding)  # noqa: SIM115
+    sys.stdout = open(os.dup(1), "w", encoding=sys.stdout.encoding, errors=sys.stdout.errors)  # noqa: SIM115
     os.dup2(2, 1)
     devices.join(*explicit)
     try:

@@ -1,27 +1,70 @@
-"""Options that several commands share."""
+"""The commands' flags: those that several share, and those made from a table of options."""
 
+import inspect
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from typer import Option
+import typer
 
 from relutail.checks import InputError
+from relutail.options import options_of
 
 T = TypeVar("T")
+Command = Callable[..., None]
+_METAVARS = {int: "N", float: "X", str: "NAME", Path: "DIR"}
 
 Out = Annotated[
     Path | None,
-    Option(
+    typer.Option(
         metavar="DIR",
         help="Folder for result.nc, table.csv and figure.png. [default: under results/]",
     ),
 ]
-Json = Annotated[bool, Option("--json", help="Print one JSON document instead of a table.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON document instead of a table.")]
 Overwrite = Annotated[
-    bool, Option("--overwrite", help="Start afresh, replacing the result in the folder.")
+    bool, typer.Option("--overwrite", help="Start afresh, replacing the result in the folder.")
 ]
-Seed = Annotated[int, Option(help="The same seed gives the same numbers.")]
+
+
+def flags_from(table: Any, **helps: str) -> Callable[[Command], Command]:
+    """Give a command a flag for each option of `table`, ahead of its own; `helps` reword some.
+
+    Its first parameter gets those that were given, as Python's keywords. Numbers and names may be
+    lists, and what takes only one value refuses them later, as it does in Python.
+    """
+    options = {name: o for name, o in options_of(table).items() if o.kind is not object}
+
+    def add(command: Command) -> Command:
+        def run(**arguments: Any) -> None:
+            given = {name: v for name in options if (v := arguments.pop(name)) is not None}
+            for name in given:
+                if options[name].takes_commas and options[name].kind in (int, float, str):
+                    values = parse_list(name, given[name], options[name].kind)
+                    given[name] = values if len(values) > 1 else values[0]
+            command(given, **arguments)
+
+        parameters = []
+        for name, option in options.items():
+            flag = typer.Option(
+                metavar=_METAVARS.get(option.kind),
+                help=helps.get(name, option.described),
+                show_default=False,
+            )
+            read_as = option.kind if option.kind in (bool, Path) else str
+            annotation = Annotated[read_as | None, flag]  # type: ignore[valid-type]
+            parameters.append(
+                inspect.Parameter(
+                    name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
+                )
+            )
+        _, *own = inspect.signature(command).parameters.values()
+        parameters += [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in own]
+        run.__signature__, run.__doc__ = inspect.Signature(parameters), command.__doc__  # type: ignore[attr-defined]
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return run
+
+    return add
 
 
 def parse_list(name: str, text: str, convert: Callable[[str], T]) -> list[T]:
@@ -30,4 +73,5 @@ def parse_list(name: str, text: str, convert: Callable[[str], T]) -> list[T]:
         return [convert(item.strip()) for item in text.split(",")]
     except ValueError:
         wanted = "whole numbers" if convert is int else "numbers"
-        raise InputError(f"{name} must be {wanted} separated by commas, not {text!r}.") from None
+        flag = name.replace("_", "-")
+        raise InputError(f"--{flag} must be {wanted} separated by commas, not {text!r}.") from None

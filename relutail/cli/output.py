@@ -1,15 +1,36 @@
 """Printing. Results go to standard output, progress and warnings to standard error."""
 
-import math
+import codecs
 import sys
 import textwrap
-import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+import unicodedata
+from collections.abc import Iterable, Sequence
 from shutil import get_terminal_size
 from typing import TextIO
 
-_SECONDS_BETWEEN_LOG_LINES = 15
+SPELL = "relutail-spell"  # what to do with a character that a stream's encoding lacks
+_SPELLINGS = {
+    "‖": "||",
+    "−": "-",
+    "×": "x",
+    "±": "+/-",
+    "√": "sqrt ",
+    "∞": "inf",
+    "≥": ">=",
+    "≤": "<=",
+}
+
+
+def _spell(error: UnicodeError) -> tuple[str, int]:
+    assert isinstance(error, UnicodeEncodeError)
+    character = error.object[error.start]
+    name = unicodedata.name(character, "")
+    plain = unicodedata.normalize("NFKC", character)
+    spelt = name.split()[-1].lower() if name.startswith("GREEK") else ascii(plain)[1:-1]
+    return _SPELLINGS.get(character, spelt), error.start + 1
+
+
+codecs.register_error(SPELL, _spell)
 
 
 def say(text: str = "") -> None:
@@ -18,11 +39,6 @@ def say(text: str = "") -> None:
 
 def warn(text: str) -> None:
     _write(text, sys.stderr)
-
-
-def number(value: float | None, spec: str = ".2f") -> str:
-    """`value` for a table, with a dash for what is undefined."""
-    return "-" if value is None or not math.isfinite(value) else format(value, spec)
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
@@ -34,65 +50,22 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
     for index, column in enumerate(columns):
-        table.add_column(Text(_printable(column)), justify="right" if index else "left")
+        table.add_column(Text(_printable(column, sys.stdout)), justify="right" if index else "left")
     for row in rows:
-        table.add_row(*(Text(_printable(cell)) for cell in row))
+        table.add_row(*(Text(_printable(cell, sys.stdout)) for cell in row))
     Console(width=1000).print(table)
-
-
-class Footnotes:
-    """Numbers the notes of a table's rows, so that each sentence is printed once."""
-
-    def __init__(self) -> None:
-        self._numbers: dict[str, int] = {}
-
-    def marks(self, notes: Iterable[str]) -> str:
-        numbers = [self._numbers.setdefault(note, len(self._numbers) + 1) for note in notes]
-        return ",".join(map(str, sorted(numbers)))
-
-    def print(self) -> None:
-        for note, mark in self._numbers.items():
-            say(f"{mark}. {note}")
-
-
-@contextmanager
-def progress(description: str) -> Iterator[Callable[[float, float], None]]:
-    """Yields `report(done, total)`: a bar with time left on a terminal, sparse lines in a log."""
-    if not sys.stderr.isatty():
-        yield _progress_log(description)
-        return
-    from rich.console import Console
-    from rich.progress import Progress
-
-    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
-        task = bar.add_task(description, total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
-
-
-def _progress_log(description: str) -> Callable[[float, float], None]:
-    marks: list[tuple[float, float]] = []  # the first report comes after compilation
-
-    def report(done: float, total: float) -> None:
-        now = time.monotonic()
-        if not marks:
-            marks.append((now, done))
-        elif now - marks[-1][0] > _SECONDS_BETWEEN_LOG_LINES and done > marks[0][1]:
-            marks.append((now, done))
-            left = (now - marks[0][0]) * (total - done) / (done - marks[0][1])
-            warn(f"{description}: {done / total:.0%}, about {left:.0f} s left")
-
-    return report
 
 
 def _write(text: str, stream: TextIO) -> None:
     """Lines are wrapped for a terminal only, so that a program can search the piped ones."""
-    for line in _printable(text).split("\n"):
+    for line in _printable(text, stream).split("\n"):
         if stream.isatty():
             width = min(get_terminal_size().columns, 100)
             line = textwrap.fill(line, width, break_long_words=False, break_on_hyphens=False)
         print(line, file=stream, flush=True)
 
 
-def _printable(text: str) -> str:
+def _printable(text: str, stream: TextIO) -> str:
     """Users' text stays text: a terminal would obey its control characters."""
-    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+    text = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+    return text.encode(stream.encoding, SPELL).decode(stream.encoding)

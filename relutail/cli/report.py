@@ -1,42 +1,33 @@
-"""The end of every command: save the result with its table and figure, and print it."""
+"""The end of every command: run its job in its folder, and print the result."""
 
-import hashlib
-import json
 import re
-from importlib import import_module
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import xarray as xr
 
-from relutail import tables
-from relutail.cli.output import warn
-from relutail.files.folder import ResultFolder
-from relutail.outputs import save_all
+from relutail import jobs
+from relutail.cli.output import print_table, say, warn
+from relutail.options import Saving
+from relutail.results import views
+from relutail.results.kind import Table
 
 
-def open_folder(
-    out: Path | None, name: str, kind: str, config: dict[str, Any], overwrite: bool
-) -> ResultFolder:
-    """The folder `out`, or by default one that only this configuration is named after."""
-    digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()[:6]
+def run_and_print(
+    job: jobs.Job, name: str, out: Path | None, overwrite: bool, as_json: bool
+) -> xr.Dataset:
+    """By default the folder is one that only this job is named after."""
     readable = re.sub(r"[^\w.]+", "-", name).strip("-.")[:80]
-    return ResultFolder(out or Path("results", f"{readable}-{digest}"), kind, config, overwrite)
-
-
-def publish(
-    result: xr.Dataset, folder: ResultFolder, as_json: bool, saved: xr.Dataset | None = None
-) -> None:
-    """Print `result` and save it, or instead `saved` where the folder holds more than was asked."""
-    try:
-        save_all(result if saved is None else saved, folder)
-    finally:  # a full disk must not also cost the user the sight of the numbers
-        print_result(result, as_json)
-    warn(f"Saved result.nc, table.csv and figure.png in {folder.path}")
+    out = out or Path("results", f"{readable}-{jobs.digest(job.identity)[:6]}")
+    show = partial(print_result, as_json=as_json)
+    result = jobs.run(job, Saving(out=out, overwrite=overwrite), lambda n: warn(str(n)), show)
+    warn(f"Saved result.nc, table.csv and figure.png in {out}")
+    return result
 
 
 def print_result(result: xr.Dataset, as_json: bool) -> None:
     if as_json:
-        print(tables.to_json(result))
-    else:
-        import_module(f"relutail.cli.{result.attrs['kind']}").display(result)
+        print(views.to_json(result), flush=True)
+        return
+    for part in views.summary(result):
+        print_table(*part) if isinstance(part, Table) else say(part)

@@ -20,18 +20,16 @@ def show(
     overwrite: Overwrite = False,
 ) -> None:
     """Show a saved result again, computing nothing."""
-    from relutail.cli.report import print_result, publish
-    from relutail.files.folder import ResultFolder, write_whole
-    from relutail.files.results import RESULT_FILE, config_of, load
-    from relutail.plots import plot
-    from relutail.plots.style import to_png
+    from relutail.cli.report import print_result, run_and_print
+    from relutail.jobs import Copy
+    from relutail.results.folder import write_whole
+    from relutail.results.format import RESULT_FILE
+    from relutail.results.style import to_png
+    from relutail.results.views import load, plot
 
     saved = load(result)
     if out is not None:
-        with ResultFolder(out, saved.attrs["kind"], config_of(saved), overwrite) as folder:
-            if folder.previous is not None and not folder.previous.equals(saved):
-                raise InputError(f"{out} holds another result. Pass --overwrite to replace it.")
-            publish(saved, folder, as_json)
+        run_and_print(Copy(saved), "", out, overwrite, as_json)
         return
     print_result(saved, as_json)
     file = result / RESULT_FILE if result.is_dir() else result

@@ -10,10 +10,10 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from relutail import devices
-from relutail.gate.cell import Cell
 from relutail.gate.engines.clock import Clock
 from relutail.gate.engines.program import Program
 from relutail.gate.engines.stretch import ENGINES, PARAMETER_SPLITS, SPLIT, WHOLE, Shape, stretch
+from relutail.gate.options import Cell
 from relutail.gate.origins import origins
 from relutail.gate.plan import Group
 from relutail.gate.replicas import InTraining, settings_for

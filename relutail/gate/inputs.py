@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from relutail.checks import InputError
+
 Sampler = Callable[[Array, tuple[int, ...]], Array]
 STUDENT_FREEDOM = 8
 
@@ -45,3 +47,13 @@ INPUTS = {
 
 def input_law(inputs: str | Sampler) -> InputLaw:
     return INPUTS[inputs] if isinstance(inputs, str) else InputLaw(inputs)
+
+
+def check_sampler(sampler: Sampler, shape: tuple[int, int]) -> None:
+    wanted = "inputs must be a JAX function (key, shape) -> array of that shape"
+    try:
+        drawn = jax.eval_shape(lambda: sampler(jax.random.key(0), shape)).shape
+    except Exception as error:  # the user's code may fail in any way
+        raise InputError(f"{wanted}. Calling it gave: {error}") from error
+    if drawn != shape:
+        raise InputError(f"{wanted}. Asked for {shape}, it gave {drawn}.")

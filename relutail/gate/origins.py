@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from relutail.gate.cell import Cell
+from relutail.gate.options import Cell
 from relutail.gate.tasks import TASKS
 
 _SLAB_VALUES = 2**16

@@ -18,9 +18,9 @@ import jax
 import numpy as np
 
 from relutail import devices
-from relutail.gate.cell import Cell
 from relutail.gate.engines.program import Form, Program, program_of
 from relutail.gate.engines.stretch import Shape
+from relutail.gate.options import Cell
 
 _HISTORY_VALUES = 4_000_000  # for one cell, over all replicas, so memory does not grow with steps
 _FEWEST_RECORDS, _MOST_RECORDS = 8, 4_000
@@ -44,7 +44,7 @@ class Capacity:
     records: int  # in a call
 
 
-CPU = Capacity(values_a_second=5e8, values_a_step=2**16, replicas=512, cells=8, records=100)
+CPU = Capacity(values_a_second=4e8, values_a_step=2**16, replicas=512, cells=8, records=100)
 ACCELERATOR = Capacity(1e11, values_a_step=2**25, replicas=2**18, cells=256, records=400)
 # A CPU sums a tile at a time, so all of a step's examples need fit only in its outermost cache.
 _CPU_STORED_VALUES = 2**21
@@ -88,10 +88,14 @@ def work(cell: Cell) -> float:
     return cell.replicas * cell.steps * _values(cell)
 
 
-def rough_seconds(work: float) -> float:
-    """How long this machine might take over so much work, to within a factor of a few."""
+def rough_seconds(cell: Cell) -> float:
+    """How long this machine might take over a cell, to within a factor of a few."""
     capacity = ACCELERATOR if devices.on_accelerator() else CPU
-    return work / (capacity.values_a_second * jax.device_count() * devices.threads())
+    return work(cell) / (capacity.values_a_second * jax.device_count() * _threads(cell))
+
+
+def _threads(cell: Cell) -> int:
+    return min(devices.threads(), _parts(cell.replicas, _FEWEST_REPLICAS_FOR_A_THREAD))
 
 
 def _values(cell: Cell) -> int:
@@ -139,7 +143,7 @@ def _groups(program: Program, cells: list[Cell]) -> Iterator[Group]:
     shape = Shape(slots, per_device * jax.device_count(), tiles, stride, records)
 
     for part in parts:
-        seconds_a_call = rough_seconds(sum(map(work, part))) * steps_a_call / first.steps
+        seconds_a_call = sum(map(rough_seconds, part)) * steps_a_call / first.steps
         # Long calls are cut short, so that a million replicas are still saved in good time.
         steps_a_leg = int(steps_a_call * _SECONDS_A_LEG / seconds_a_call)
         if steps_a_leg < steps_a_call and not program.accelerator:
@@ -155,9 +159,10 @@ def _block(program: Program, cell: Cell, values: int, capacity: Capacity) -> tup
         # By the program's bound and not by b, so that a cell's block is the same in any sweep.
         values = 2 * program.b if program.form is Form.TILED else 1
         capacity = replace(capacity, values_a_step=_CPU_STORED_VALUES)
-    threads = min(devices.threads(), _parts(cell.replicas, _FEWEST_REPLICAS_FOR_A_THREAD))
     count = jax.device_count()
-    replicas = _even_share(_parts(cell.replicas, threads), count * _most_replicas(values, capacity))
+    replicas = _even_share(
+        _parts(cell.replicas, _threads(cell)), count * _most_replicas(values, capacity)
+    )
     multiple = 1 if program.form is Form.DIRECT else _VECTOR_LANES
     return replicas, _parts(replicas, count * multiple) * multiple
 

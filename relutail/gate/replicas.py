@@ -9,8 +9,8 @@ import numpy as np
 
 from relutail import devices
 from relutail.checks import InputError
-from relutail.gate.cell import Cell
 from relutail.gate.engines.stretch import ENGINES
+from relutail.gate.options import Cell
 from relutail.gate.origins import origins
 from relutail.gate.plan import recorded_steps
 from relutail.memory import check_device_memory, check_host_memory

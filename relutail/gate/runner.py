@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from relutail import devices
 from relutail.gate import blocks
-from relutail.gate.cell import Cell
+from relutail.gate.options import Cell
 from relutail.gate.plan import Group, groups_for, work
 from relutail.gate.replicas import InTraining, Replicas, Snapshot, bytes_needed, settings_for
 

@@ -1,16 +1,17 @@
-"""The cells of a sweep, and the paper's two sweeps."""
+"""The cells of a sweep over any options, and the paper's two sweeps."""
 
 import itertools
 import math
 from typing import Any
 
-from relutail.checks import InputError, listed
-from relutail.gate.cell import Cell, make_cell
-from relutail.gate.tasks import RULES
+from relutail.checks import InputError, is_list, listed
+from relutail.gate.options import Cell, make_cell
+from relutail.options import Settings, options_of
 
-SWEPT = ("algorithm", "lr", "b", "d")
+AXES = ("algorithm", "lr", "b", "d")  # of every sweep; other options join them if they are lists
 _MOST_CELLS = 10_000
-_PAPER: dict[str, dict[str, Any]] = {
+_BOTH = ["sgd", "linear-update"]
+PAPER: dict[str, dict[str, Any]] = {
     "sweep-dim": {"d": [10, 20, 50, 100, 200, 400, 700, 1000]},
     "sweep-batch": {"b": [4, 8, 16, 32, 64, 128, 256, 450, 700]},
 }
@@ -20,18 +21,54 @@ _PAPER_MIXTURE: dict[str, dict[str, Any]] = {
 }
 
 
-def paper_sweep(name: str, options: dict[str, Any]) -> dict[str, Any]:
+def paper_sweep(name: str, options: Settings) -> dict[str, Any]:
     """`options`, with the defaults of the sweep `name` where they give nothing."""
-    task = options.get("task")
-    algorithms = ["sgd"] if task == "regression" else list(RULES)
-    defaults = {"algorithm": algorithms} | (_PAPER_MIXTURE if task == "mixture" else _PAPER)[name]
+    task = None if is_list(options.get("task")) else options.get("task")
+    defaults = {"algorithm": ["sgd"] if task == "regression" else _BOTH}
+    defaults |= (_PAPER_MIXTURE if task == "mixture" else PAPER)[name]
     return defaults | {key: value for key, value in options.items() if value is not None}
 
 
-def make_cells(options: dict[str, Any]) -> list[Cell]:
-    """Every distinct combination of the swept options, each checked."""
-    lists = [listed(name, options.get(name)) for name in SWEPT]
-    if (count := math.prod(map(len, lists))) > _MOST_CELLS:
-        raise InputError(f"That is {count:,} cells, and a sweep takes at most {_MOST_CELLS:,}.")
-    combinations = (dict(zip(SWEPT, values, strict=True)) for values in itertools.product(*lists))
-    return list(dict.fromkeys(make_cell(**options | swept) for swept in combinations))
+def in_order(names: Any) -> tuple[str, ...]:
+    """`AXES`, and then these other options in the table's order."""
+    return (*AXES, *(name for name in options_of(Cell) if name in names and name not in AXES))
+
+
+class Sweep:
+    """Every distinct combination of the options that were given as lists, each checked."""
+
+    def __init__(self, given: Settings) -> None:
+        self._lists = {name: listed(name, v) for name, v in given.items() if is_list(v)}
+        self._fixed = {name: v for name, v in given.items() if name not in self._lists}
+        self.listed, self.axes = list(self._lists), in_order(self._lists)
+        if (count := math.prod(map(len, self._lists.values()))) > _MOST_CELLS:
+            raise InputError(f"That is {count:,} cells, and a sweep takes at most {_MOST_CELLS:,}.")
+        names = sorted(self._lists, key=lambda name: (*self.axes, name).index(name))
+        combinations = itertools.product(*(self._lists[name] for name in names))
+        cells = (self.cell_at(dict(zip(names, values, strict=True))) for values in combinations)
+        self.cells = list(dict.fromkeys(cells))
+        for name, value in self._fixed.items():  # refuse what applies to none of the tasks
+            if not any(options_of(Cell)[name].applies(vars(cell)) for cell in self.cells):
+                make_cell(task=self.cells[0].task, **{name: value})
+
+    def cell_at(self, place: Settings) -> Cell:
+        """The cell with these values, and the fixed options for the rest."""
+        shared = self._fixed.keys() - place.keys() if "task" in place else ()
+        return make_cell(shared, **self._fixed | dict(place))
+
+    def settings(self, cell: Cell) -> dict[str, Any]:
+        """The cell as it is saved, with names in place of the user's own code."""
+        return {
+            name: value if isinstance(value, str | int | float | None) else self._name(name, value)
+            for name, value in vars(cell).items()
+        }
+
+    def _name(self, option: str, code: Any) -> str:
+        if option not in self._lists:
+            return "custom"
+        names = [
+            getattr(v, "__name__", v if isinstance(v, str) else "custom")
+            for v in self._lists[option]
+        ]
+        place = self._lists[option].index(code)
+        return names[place] if names.count(names[place]) == 1 else f"{names[place]} {place + 1}"

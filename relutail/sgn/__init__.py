@@ -4,8 +4,24 @@
 and needs the `sgn` extra.
 """
 
-from relutail.sgn.protocol import Probe
-from relutail.sgn.studies import study
-from relutail.sgn.user_model import probe
+from importlib import import_module
+from typing import TYPE_CHECKING
 
 __all__ = ["Probe", "probe", "study"]
+
+if TYPE_CHECKING:
+    from relutail.sgn.protocol import Probe
+    from relutail.sgn.studies import study
+    from relutail.sgn.user_model import probe
+else:
+    # Loaded on first use, so that the command can read its options without JAX.
+    _HOMES = {"Probe": "protocol", "probe": "user_model", "study": "studies"}
+
+    def __getattr__(name: str) -> object:
+        if name in _HOMES:
+            return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

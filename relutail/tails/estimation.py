@@ -1,9 +1,8 @@
 """`estimate`, and the result that it returns."""
 
-import html
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -11,10 +10,7 @@ from relutail import checks
 from relutail.tails import averaging, methods, verdict
 from relutail.tails.fit import Fit, NotApplicable
 from relutail.tails.sample import TAILS, Sample, prepare
-from relutail.tails.wording import describe, headline
-
-if TYPE_CHECKING:
-    import xarray as xr
+from relutail.tails.wording import headline
 
 
 @dataclass(frozen=True)
@@ -50,41 +46,12 @@ class Estimate:
             for name in methods.METHODS
         }
 
-    def to_dataset(self) -> "xr.Dataset":
-        """The result as it is saved, with all that its table and figure need."""
-        from relutail.tails.dataset import build
-
-        return build(self, self._sample, self._average, self._given_k)
-
     def __repr__(self) -> str:
         return "\n".join([headline(vars(self)), self.reason, *self.notes])
 
-    def _repr_html_(self) -> str:
-        first, *rest = (html.escape(line) for line in repr(self).split("\n"))
-        rows = [("method", "α", "95% interval", "k", "note")]
-        rows += [
-            (name, *describe(vars(fit)), fit.note or "") for name, fit in self.estimates.items()
-        ]
-        table = "".join(
-            "<tr>" + "".join(f"<td>{html.escape(cell)}</td>" for cell in row) + "</tr>"
-            for row in rows
-        )
-        return f"<p><b>{first}</b><br>{'<br>'.join(rest)}</p><table>{table}</table>"
-
 
 def estimate(x: Any, method: str = "auto", k: int | None = None, tail: str = "both") -> Estimate:
-    """The tail index α of `x`, where P(|X| > x) ~ x^−α, and whether that tail is real.
-
-    `x` holds n independent numbers or vectors, as a NumPy, JAX or pandas array or a list.
-    Vectors are measured by their norms. Missing values are dropped and counted.
-
-    `method` is auto, hill, reduced-bias, moment, gpd, discrete, stable or block-sum. The verdict
-    is the same for all; where it is no-power-law, auto gives no α. `k` is how many of the largest
-    magnitudes to use, and is chosen automatically if left out. `tail` is both, right or left.
-
-    >>> estimate(np.random.default_rng(0).standard_t(3, 10_000)).verdict
-    'power-law'
-    """
+    """The work of `relutail.estimate`, which describes the arguments."""
     check_options(method, k, tail)
     sample = prepare(x, tail)
     used_k = None if k is None else _nearest_cut(sample, int(k))

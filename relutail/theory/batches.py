@@ -8,11 +8,13 @@ from typing import NamedTuple, Protocol
 
 import jax
 import numpy as np
-from scipy import integrate, special
+import scipy
+from scipy import special
 
-from relutail.gate.cell import Cell
+from relutail import devices
 from relutail.gate.inputs import input_law
-from relutail.gate.tasks import TASKS
+from relutail.gate.options import Cell
+from relutail.gate.tasks import RULES, TASKS
 
 _LABEL_DRAWS = 2 * 10**7
 _KEPT_INPUTS = 8 * 10**7
@@ -36,7 +38,7 @@ class Batches(Protocol):
 
 
 def gated_by_label(cell: Cell) -> bool:
-    return TASKS[cell.task].gated and cell.algorithm == "linear-update"
+    return TASKS[cell.task].gated and RULES[cell.algorithm].gate == "label"
 
 
 class GaussianBatches:
@@ -92,8 +94,15 @@ class SampledBatches:
         teacher = np.random.default_rng(cell.seed).standard_normal(cell.d)
         self.teacher = np.float32(teacher_norm * teacher / np.linalg.norm(teacher))
         law = input_law(cell.inputs)
-        key, shape = jax.random.key(np.uint32(cell.seed)), (self.particles, cell.b, cell.d)
-        sample = jax.jit(lambda step: law.sample(jax.random.fold_in(key, step), shape))
+        shape = self.particles, cell.b, cell.d
+        devices.start()
+
+        @devices.own_settings(x64=False)
+        @jax.jit
+        def sample(step: int) -> jax.Array:
+            key = jax.random.key(np.uint32(cell.seed), impl="threefry2x32")
+            return law.sample(jax.random.fold_in(key, step), shape)
+
         # Every s and η share the draws, which are kept for as many steps as fit in memory.
         kept = min(steps, _KEPT_INPUTS // math.prod(shape))
         self._inputs = [np.asarray(sample(step), np.float32) for step in range(kept)]
@@ -139,7 +148,9 @@ def _gate_moment(cell: Cell, teacher_norm: float, power: int) -> float:
         return passes * x**power * math.exp(-x * x / 2) / math.sqrt(2 * math.pi)
 
     edge = [(cell.theta + k * cell.noise) / teacher_norm for k in (-8, 0, 8)]
-    return integrate.quad(integrand, -12, 12, points=[0, *np.clip(edge, 0, 11)], epsabs=1e-13)[0]
+    return scipy.integrate.quad(
+        integrand, -12, 12, points=[0, *np.clip(edge, 0, 11)], epsabs=1e-13
+    )[0]
 
 
 def _chi_squared(rng: np.random.Generator, freedom: np.ndarray) -> np.ndarray:

@@ -3,7 +3,7 @@ simulations; they use the Lyapunov exponent λ but not the predicted index."""
 
 import math
 
-from relutail.gate.cell import Cell
+from relutail.gate.options import Cell
 from relutail.gate.tasks import TASKS
 
 

@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import optimize
 
-from relutail.gate.cell import Cell
 from relutail.gate.inputs import input_law
+from relutail.gate.options import Cell
 from relutail.theory.batches import Batches, GaussianBatches, SampledBatches, gated_by_label
 
 _RUNGS = (2.0, 3.0, 4.5, 6.5, 10.0)

@@ -7,14 +7,13 @@ from typing import Any
 from scipy import special
 
 from relutail.checks import InputError
-from relutail.gate.cell import Cell
 from relutail.gate.inputs import input_law
-from relutail.gate.tasks import TASKS
+from relutail.gate.options import Cell
+from relutail.gate.tasks import RULES, TASKS
 from relutail.theory.batches import gated_by_label
 from relutail.theory.particles import Estimate, Population
 from relutail.theory.quadrature import LARGEST_INDEX, Multiplier
 
-METHODS = ("auto", "quadrature", "particles")
 _LARGEST_SAMPLED_BATCH = 20_000  # b × d, for inputs that are not normal
 _LARGEST_LABEL_GATED_B = 20_000
 
@@ -60,6 +59,8 @@ def has_formula(cell: Cell) -> bool:
 
 
 def check_method(cell: Cell, method: str) -> None:
+    if _unknown_rule(cell):
+        raise InputError(f"Theory does not know algorithm {cell.algorithm}.")
     if method == "quadrature" and not has_formula(cell):
         raise InputError(
             "Quadrature needs plain SGD with normal inputs and no momentum. Use method particles."
@@ -77,9 +78,15 @@ def predict_cell(cell: Cell, method: str = "auto", with_step_sizes: bool = True)
     return replace(blank, **_by_particles(cell, guess if with_step_sizes else None))
 
 
+def _unknown_rule(cell: Cell) -> bool:
+    return TASKS[cell.task].gated and RULES[cell.algorithm].gate is None
+
+
 def _obstacle(cell: Cell) -> str | None:
     if not TASKS[cell.task].noisy:
         return f"the theory needs additive label noise, which task {cell.task} does not have"
+    if _unknown_rule(cell):
+        return f"the theory does not know algorithm {cell.algorithm}"
     if cell.optimizer is not None:
         return "the theory needs a linear recursion, which an optimizer of your own may not give"
     if cell.inputs != "normal" and cell.b * cell.d > _LARGEST_SAMPLED_BATCH:

@@ -9,7 +9,8 @@ from collections.abc import Callable
 from functools import cache
 
 import numpy as np
-from scipy import optimize, special
+import scipy
+from scipy import special
 
 LARGEST_INDEX = 1000.0
 _POINTS, _WEIGHTS = special.roots_legendre(8)
@@ -43,7 +44,9 @@ class Multiplier:
         for high in (8.0, 64.0, LARGEST_INDEX):
             slope = self._slope(lr, high)
             if slope(high) > 0:
-                return 0.0 if slope(low) >= 0 else optimize.brentq(slope, low, high, rtol=1e-9)
+                return (
+                    0.0 if slope(low) >= 0 else scipy.optimize.brentq(slope, low, high, rtol=1e-9)
+                )
             low = high
         return math.inf
 
@@ -51,7 +54,9 @@ class Multiplier:
         low = self.lr_infinite_variance
         while self.lyapunov(1.5 * low) < 0:
             low *= 1.5
-        return optimize.brentq(self.lyapunov, low, 1.5 * low, xtol=1e-20, rtol=1e-14 * self.b**0.5)
+        return scipy.optimize.brentq(
+            self.lyapunov, low, 1.5 * low, xtol=1e-20, rtol=1e-14 * self.b**0.5
+        )
 
     def _slope(self, lr: float, largest: float) -> Callable[[float], float]:
         """A function of s ≤ `largest` with the sign of h(s) − 1, and the value h′(0) at 0."""

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 import relutail
 from relutail.cli.app import app
-from relutail.plots.style import to_png
+from relutail.results.style import to_png
 from relutail.tails.methods import METHODS
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "estimate-v1" / "result.nc"

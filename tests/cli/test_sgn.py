@@ -1,5 +1,4 @@
 import csv
-import inspect
 import json
 import signal
 import subprocess
@@ -14,7 +13,6 @@ from typer.testing import CliRunner
 
 import relutail
 from relutail.cli.app import app
-from relutail.cli.sgn import sgn
 from relutail.sgn.datasets import Examples
 from relutail.sgn.training import Trainer
 
@@ -40,13 +38,6 @@ def no_figure(monkeypatch):
 
 def run(*arguments):
     return CliRunner().invoke(app, arguments)
-
-
-def test_the_command_and_the_function_share_their_options():
-    options = inspect.signature(sgn).parameters
-    for name, keyword in inspect.signature(relutail.sgn.study).parameters.items():
-        default = ",".join(map(str, keyword.default)) if name == "probe_b" else keyword.default
-        assert options[name].default == default
 
 
 def test_json_csv_and_show_give_the_same_probes(command, tmp_path):
@@ -82,7 +73,10 @@ def test_a_run_is_made_longer_from_its_checkpoint_and_never_shorter(command, tmp
     assert starts == [7, 10]
     assert run(*command, "--steps", "15", "--json").stdout == longer and starts == [7, 10]
     assert "up to step 15" in str(run(*command, "--steps", "5").exception)
-    assert longer == run(*command, "--steps", "15", "--json", "--overwrite").stdout
+    kept = json.loads(longer)["rows"]
+    assert [row["step"] for row in kept[::2]] == [0, 5, 7, 10, 15]
+    afresh = json.loads(run(*command, "--steps", "15", "--json", "--overwrite").stdout)["rows"]
+    assert afresh == [row for row in kept if row["step"] != 7]
 
     x = np.random.default_rng(1).standard_normal((60, 5))
     np.savez(command[-3], x=x, y=x[:, 0] > 0)

@@ -8,8 +8,8 @@ import pytest
 from experiments.compile_for_card import as_on_an_accelerator, count_call
 from relutail import devices
 from relutail.gate import blocks, plan
-from relutail.gate.cell import make_cell
 from relutail.gate.engines import program
+from relutail.gate.options import make_cell
 from relutail.gate.runner import run
 from relutail.gate.tasks import RULES, TASKS
 

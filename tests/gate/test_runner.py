@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from relutail.gate import blocks, plan
-from relutail.gate.cell import make_cell
+from relutail.gate.options import make_cell
 from relutail.gate.runner import run
 from relutail.theory.quadrature import Multiplier
 

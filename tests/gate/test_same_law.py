@@ -7,12 +7,12 @@ import optax
 import pytest
 from scipy import stats
 
-from relutail.gate.cell import make_cell
+from relutail.diagnosis.samples import raw_sample
 from relutail.gate.engines import direct
 from relutail.gate.engines.program import program_of
+from relutail.gate.options import make_cell
 from relutail.gate.runner import run
 from relutail.gate.tasks import Parameters
-from relutail.measure.samples import raw_sample
 
 REPLICAS = 4000
 # The Kolmogorov-Smirnov distance has a standard error of 0.26 √(2/n) about a mean of 0.87 √(2/n).

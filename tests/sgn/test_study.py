@@ -101,5 +101,5 @@ def test_bad_options_are_named(tmp_path, options, message):
 
 
 def test_a_batch_that_cannot_fit_in_memory_is_refused():
-    with pytest.raises(InputError, match="Keep batches below"):
+    with pytest.raises(InputError, match="Use smaller batches"):
         study(model="resnet18", examples=10, b=2**20)

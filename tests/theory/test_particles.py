@@ -2,7 +2,7 @@ import optax
 import pytest
 
 import relutail
-from relutail.gate.cell import make_cell
+from relutail.gate.options import make_cell
 from relutail.theory.prediction import predict_cell
 
 

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from relutail.gate.cell import Cell
 from relutail.gate.engines import draws, scaling
 from relutail.gate.engines.clock import Clock
 from relutail.gate.engines.draws import Stream
 from relutail.gate.engines.program import Program, program_of
 from relutail.gate.inputs import input_law
+from relutail.gate.options import Cell
 from relutail.gate.origins import Origins
 from relutail.gate.tasks import Parameters, Seen, residual
 

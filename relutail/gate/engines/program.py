@@ -5,8 +5,8 @@ from enum import Enum, auto
 from typing import Any
 
 from relutail.devices import on_accelerator
-from relutail.gate.cell import Cell
 from relutail.gate.inputs import Sampler
+from relutail.gate.options import Cell
 from relutail.gate.tasks import RULES, TASKS, Rule, Task
 
 # A CPU draws this many examples at a time: they stay in cache, and XLA fuses no longer a sum.

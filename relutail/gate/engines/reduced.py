@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from relutail.gate.cell import Cell
 from relutail.gate.engines import plane, scaling
 from relutail.gate.engines.program import Program
+from relutail.gate.options import Cell
 from relutail.gate.origins import Origins
 from relutail.gate.tasks import Parameters
 

@@ -1,0 +1,1 @@
+"""The public functions: each checks its options, runs, and labels the result."""

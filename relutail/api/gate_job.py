@@ -1,0 +1,166 @@
+"""A sweep or a single cell as a job: it trains only the cells, and the steps, not yet saved."""
+
+import io
+import math
+import time
+import zipfile
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from relutail import devices, jobs
+from relutail.checks import InputError
+from relutail.diagnosis.row import diagnose
+from relutail.diagnosis.samples import raw_sample
+from relutail.gate import plan, runner
+from relutail.gate.options import Cell
+from relutail.gate.replicas import InTraining, Snapshot, check_memory
+from relutail.gate.sweeps import Sweep, in_order
+from relutail.notes import Note
+from relutail.options import without_older_values
+from relutail.progress import in_words
+from relutail.results.format import config_of
+from relutail.results.gate.cells import Record, axes_of, records_of, result_of
+from relutail.results.samples import check_samples_file, write_samples
+from relutail.version import __version__
+
+_SECONDS_BETWEEN_CHECKPOINTS = 20
+_LONG_RUN_SECONDS = 2 * 3600
+
+
+class GateJob(jobs.Job):
+    kind = "gate"
+
+    def __init__(
+        self, command: str, given: dict[str, Any], samples: bool | Path, overwrite: bool
+    ) -> None:
+        """`command` is simulate or sweep. `samples` are wanted in the result, or in a file."""
+        self.name, self._samples, self._gpu_warning = command, samples, devices.start()
+        self._sweep = Sweep(given)
+        if command == "simulate" and self._sweep.listed:
+            name = self._sweep.listed[0]
+            raise InputError(f"simulate takes one value of {name}. Use sweep for several.")
+        self.cells, self._axes = self._sweep.cells, self._sweep.axes
+        for cell in self.cells:
+            check_memory(cell, bool(samples))
+        self._settings = {cell: self._sweep.settings(cell) for cell in self.cells}
+        self._has_code = any(vars(cell) != self._settings[cell] for cell in self.cells)
+        cells = [without_older_values(Cell, one) for one in self._settings.values()]
+        self.extent = {"cells": cells}
+        self.identity = {"command": command} | {
+            name: value
+            for name, value in cells[0].items()
+            if command == "simulate"
+            or (name not in self._axes and all(one.get(name) == value for one in cells))
+        }
+        if isinstance(samples, Path) and devices.is_leader():
+            check_samples_file(samples, self.identity, overwrite)
+        self._records: dict[frozenset, Record] = {}
+        self.warnings: list[Note] = []  # of the cells that were asked for
+
+    def resume(self, saved: xr.Dataset, path: Path, tell: Callable[[Note], None]) -> None:
+        """Sweeps may share a folder if they differ only along an axis of one or the other."""
+        jobs.check_same(config_of(saved), {"command": self.name})
+        if self._has_code:
+            raise InputError(
+                f"{path} holds a result, and there is no telling whether it used the same sampler "
+                "and optimizer. Choose another out, or pass overwrite=True."
+            )
+        axes, records = in_order({*self._axes, *axes_of(saved)}), records_of(saved)
+        for record in records:
+            try:
+                place = {} if self.name == "simulate" else {a: record.settings[a] for a in axes}
+                jobs.check_same(record.settings, vars(self._sweep.cell_at(place)))
+            except (InputError, KeyError) as error:
+                raise jobs.OtherRun(f"its cells do not suit these options: {error}") from None
+        self._axes, self._records = axes, {_key(record.settings): record for record in records}
+        tell(Note(f"Carrying on from {path}; cells already saved: {len(records):,}."))
+
+    def run(self, context: jobs.Context) -> xr.Dataset:
+        request = self.identity, self.extent, bool(self._samples)
+        leaders_request, self._records = devices.from_leader((request, self._records))
+        if request != leaders_request:
+            raise InputError("The processes were given different options. Give all the same.")
+        missing = [c for c in self.cells if self._samples or self._key(c) not in self._records]
+        snapshots = devices.from_leader(self._snapshots(missing, context))
+        left = {
+            c: 1 - int(snapshots[c]["done"]) / c.steps if c in snapshots else 1 for c in missing
+        }
+        total, done = math.fsum(plan.work(cell) * share for cell, share in left.items()), 0.0
+        if self._gpu_warning:
+            context.tell(Note(self._gpu_warning, "warning"))
+        seconds = math.fsum(plan.rough_seconds(cell) * share for cell, share in left.items())
+        if seconds > _LONG_RUN_SECONDS:
+            context.tell(Note(f"This run may take about {in_words(seconds)} here.", "warning"))
+        due = time.monotonic() + _SECONDS_BETWEEN_CHECKPOINTS
+
+        def advanced(work: float) -> None:
+            nonlocal done
+            done += work
+            context.report(total if done > total * (1 - 1e-9) else done, total)
+
+        def paused(training: list[InTraining]) -> None:
+            nonlocal due
+            if context.saving and not self._has_code and time.monotonic() >= due:
+                context.changed({_file(one.cell): _packed(one.snapshot()) for one in training})
+                due = time.monotonic() + _SECONDS_BETWEEN_CHECKPOINTS
+
+        sample, device = xr.Dataset(), devices.describe_devices()
+        with closing(
+            runner.run(missing, bool(self._samples), advanced, snapshots, paused)
+        ) as cells:
+            for replicas in cells:
+                cell, (values, notes, curve) = replicas.cell, diagnose(replicas)
+                record = Record(self._settings[cell], values | {"device": device}, notes, curve)
+                self._records[self._key(cell)] = record
+                context.changed({} if self._has_code else {_file(cell): None})
+                if self._samples:
+                    sample = raw_sample(replicas)
+                del replicas  # it can fill the memory that the next cell needs
+        if isinstance(self._samples, Path) and devices.is_leader():
+            write_samples(self._samples, sample, self.identity)
+
+        asked = [self._records[self._key(cell)] for cell in self.cells]
+        if context.saving and (others := len(self._records) - len(asked)):
+            context.tell(Note(f"The folder also keeps its earlier cells: {others:,}."))
+        said = dict.fromkeys(note for record in asked for note in record.notes)
+        self.warnings = [note for note in said if note.kind == "warning"]
+        result = result_of(asked, self._sweep.axes, self.name)
+        return result.assign(sample) if self._samples is True else result
+
+    def to_save(self) -> xr.Dataset | None:
+        records = list(self._records.values())
+        return result_of(records, self._axes, self.name) if records else None
+
+    def _key(self, cell: Cell) -> frozenset:
+        return _key(self._settings[cell])
+
+    def _snapshots(self, cells: list[Cell], context: jobs.Context) -> dict[Cell, Snapshot]:
+        """Passing over a damaged checkpoint loses only time: training gives the same state."""
+        found = {}
+        for cell in [] if self._has_code else cells:
+            try:
+                with np.load(io.BytesIO(context.read(_file(cell)))) as saved:
+                    found[cell] = dict(saved)
+            except (OSError, ValueError, EOFError, zipfile.BadZipFile):
+                continue
+        return found
+
+
+def _key(settings: dict[str, Any]) -> frozenset:
+    return frozenset(settings.items())
+
+
+def _file(cell: Cell) -> str:
+    """Another version's state may mean something else, so it has another name."""
+    return f"checkpoint-{jobs.digest([vars(cell), __version__])[:16]}.npz"
+
+
+def _packed(snapshot: Snapshot) -> bytes:
+    file = io.BytesIO()
+    np.savez(file, **snapshot)  # type: ignore[arg-type]
+    return file.getvalue()

@@ -1,1 +1,0 @@
-"""Saved results, and the user's data files."""

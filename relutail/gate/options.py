@@ -1,0 +1,205 @@
+"""The gate's options, and the cell: one checked setting of them all.
+
+The commands read this table before they load JAX, so what needs JAX is imported where it is used.
+"""
+
+import math
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from relutail import checks
+from relutail.checks import InputError
+from relutail.options import Option, Settings, settle, table
+
+# Within this range no square of a scaled quantity leaves float32's.
+SMALLEST, LARGEST = 1e-9, 1e9
+
+
+def _tasks() -> Any:
+    from relutail.gate import tasks
+
+    return tasks
+
+
+def _task(settings: Settings) -> Any:
+    return _tasks().TASKS[settings["task"]]
+
+
+def _between(low: float, high: float) -> Callable[[str, Any], float]:
+    def check(name: str, value: Any) -> float:
+        if not low <= (checks.positive if low > 0 else checks.finite)(name, value) <= high:
+            raise InputError(f"{name} must be between {low:g} and {high:g}, not {value:g}.")
+        return float(value)
+
+    return check
+
+
+def _count(most: int | None, least: int = 1) -> Callable[[str, Any], int]:
+    return partial(checks.whole, minimum=least, maximum=most)
+
+
+def _momentum(name: str, value: Any) -> float:
+    if not 0 <= checks.finite(name, value) < 1:
+        raise InputError(f"{name} must be at least 0 and below 1, not {value:g}.")
+    return float(value)
+
+
+def _inputs(name: str, value: Any) -> Any:
+    from relutail.gate.inputs import INPUTS
+
+    return value if callable(value) else checks.choice(name, value, INPUTS)
+
+
+def _optimizer(name: str, value: Any) -> Any:
+    made = value(0.1) if callable(value) else value
+    if not (hasattr(made, "init") and hasattr(made, "update")):
+        raise InputError(f"{name} must be an Optax optimiser, or a function of lr that makes one.")
+    return value
+
+
+def _mixture(default: float, help: str) -> Option[float]:
+    return Option(
+        float, default, _between(SMALLEST, 1e3), help, applies=lambda s: not _task(s).has_teacher
+    )
+
+
+@table
+class Recursion:
+    """The options that decide the law of a step, and so the predicted index."""
+
+    task: Option[str] = Option(
+        str,
+        "realizable",
+        lambda name, value: checks.choice(name, value, _tasks().TASKS),
+        "realizable, mixture, noisy or regression.",
+    )
+    algorithm: Option[str] = Option(
+        str,
+        "sgd",
+        lambda name, value: checks.choice(name, value, _tasks().RULES),
+        "sgd or linear-update.",
+    )
+    d: Option[int] = Option(int, 100, _count(10**7), "Dimension.")
+    b: Option[int] = Option(int, 10, _count(10**6), "Batch size.")
+    lr: Option[float] = Option(float, 0.005, _between(SMALLEST, 1e3), "Step size η.")
+    noise: Option[float] = Option(
+        float,
+        1.0,
+        _between(SMALLEST, LARGEST),
+        "σ of the label noise, for tasks noisy and regression.",
+        applies=lambda s: _task(s).noisy,
+        otherwise=0.0,
+    )
+    teacher_norm: Option[float | None] = Option(
+        float,
+        None,
+        _between(SMALLEST, LARGEST),
+        "Rescale every teacher to this norm.",
+        applies=lambda s: _task(s).has_teacher,
+    )
+    theta: Option[float] = Option(
+        float,
+        0.0,
+        _between(-LARGEST, LARGEST),
+        "linear-update uses the labels above θ.",
+        applies=lambda s: _task(s).gated,
+    )
+    inputs: Option[str | Callable] = Option(
+        str, "normal", _inputs, "normal, uniform, laplace or student-t."
+    )
+    momentum: Option[float] = Option(float, 0.0, _momentum, "Heavy-ball momentum, below 1.")
+    seed: Option[int] = Option(
+        int, 0, lambda _, value: checks.seed(value), "The same seed gives the same numbers."
+    )
+
+
+@table
+class Predicted(Recursion):
+    """The options of a prediction."""
+
+    task: Option[str] = replace(
+        vars(Recursion)["task"], default="noisy", help="noisy or regression."
+    )
+    method: Option[str] = Option(
+        str,
+        "auto",
+        partial(checks.choice, options=("auto", "quadrature", "particles")),
+        "auto, quadrature or particles.",
+    )
+
+
+@table
+class Cell(Recursion):
+    """The options of a simulation."""
+
+    replicas: Option[int] = Option(int, 625, _count(10**8, least=4), "Gates trained at once.")
+    k1: Option[int] = Option(
+        int,
+        lambda s: math.isqrt(s["replicas"]),
+        _count(None, least=2),
+        "Block size of the block-sum estimator. [default: √replicas]",
+    )
+    steps: Option[int] = Option(int, 8000, _count(10**9), "Steps of training.")
+    window: Option[int] = Option(
+        int,
+        lambda s: min(1000 if _task(s).has_teacher else 500, s["steps"]),
+        _count(None),
+        "Last iterates to average. [default: 1000; mixture: 500]",
+    )
+    start: Option[str] = Option(
+        str,
+        lambda s: "ones" if _task(s).has_teacher else "normal",
+        partial(checks.choice, options=("ones", "normal", "independent")),
+        "ones, normal or independent. [default: ones; mixture: normal]",
+    )
+    mixture_mean: Option[float] = _mixture(1.0, "The classes' means are ± this along one axis.")
+    mixture_sigma0: Option[float] = _mixture(2.0, "Spread of class 0.")
+    mixture_sigma1: Option[float] = _mixture(1.0, "Spread of class 1.")
+    optimizer: Option[Any] = Option(
+        object, None, _optimizer, "An Optax optimiser, or a function of lr such as optax.adam."
+    )
+    engine: Option[str] = Option(
+        str,
+        "auto",
+        partial(checks.choice, options=("auto", "direct", "reduced")),
+        "auto, direct or reduced.",
+    )
+
+
+def make_cell(where_they_apply: Collection[str] = (), /, **given: Any) -> Cell:
+    """The cell for the user's options, with the checks that take several of them."""
+    from relutail.gate.inputs import check_sampler
+    from relutail.tails.block_sum import block_size
+
+    s = settle(Cell, given, where_they_apply)
+    block_size(s["k1"], s["replicas"])
+    if s["window"] > s["steps"]:
+        raise InputError(
+            f"window = {s['window']:,} is longer than the run of {s['steps']:,} steps. "
+            "Shorten the window or raise steps."
+        )
+    if callable(s["inputs"]):
+        check_sampler(s["inputs"], (s["b"], s["d"]))
+    if s["optimizer"] is not None and s["momentum"]:
+        raise InputError("Give momentum or an optimizer, not both: put the momentum inside it.")
+    if not (s["optimizer"] is None or callable(s["optimizer"]) or given.get("lr") is None):
+        raise InputError(
+            "lr has no effect on a ready-made optimizer. Leave lr out, or pass a function of "
+            "the step size, such as optimizer=optax.adam."
+        )
+    s["engine"] = _engine(s)
+    return Cell(**s)
+
+
+def _engine(s: Settings) -> str:
+    inexact = {
+        "inputs that are not normal": s["inputs"] != "normal",
+        "momentum": s["momentum"] > 0,
+        "an optimizer": s["optimizer"] is not None,
+    }
+    obstacle = next((what for what, present in inexact.items() if present), None)
+    if s["engine"] == "reduced" and obstacle:
+        raise InputError(f"The reduced engine is not exact with {obstacle}. Use engine direct.")
+    return "direct" if obstacle or s["engine"] == "direct" else "reduced"

@@ -1,0 +1,211 @@
+"""The one loop that runs a job, saves it as it goes, and carries on from what was saved."""
+
+import hashlib
+import json
+import threading
+import time
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import xarray as xr
+
+from relutail import progress
+from relutail.checks import InputError
+from relutail.notes import Note
+from relutail.options import Progress, Saving, without_older_values
+from relutail.results import style, views
+from relutail.results.folder import REMEDY, ResultFolder
+from relutail.results.format import config_of
+
+_WORK_FOR_EACH_SAVE = 9  # times as long as the last save took, so that saving is a tenth of a run
+_LONGEST_WAIT = 30.0
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a running job may call on."""
+
+    report: Progress
+    tell: Callable[[Note], None]
+    read: Callable[[str], bytes]  # a checkpoint file of an earlier run
+    # There is more to save: `Job.to_save`, and then these checkpoint files, of which None deletes.
+    changed: Callable[[Mapping[str, bytes | None]], None]
+    saving: bool
+
+
+class OtherRun(Exception):
+    """The folder's result is not this job's. The message says how they differ."""
+
+
+class Job:
+    """A checked request for a result."""
+
+    kind: str
+    name: str  # for the progress bar
+    table: Any = None  # of its options
+    identity: dict[str, Any]  # what two runs must have in common to share a folder
+    extent: Mapping[str, Any] = {}  # what else was asked for, such as how many steps
+
+    def resume(self, saved: xr.Dataset, path: Path, tell: Callable[[Note], None]) -> None:
+        """Take over the folder's result, or raise OtherRun."""
+        there = {name: v for name, v in config_of(saved).items() if name not in self.extent}
+        there = without_older_values(self.table, there) if self.table else there
+        check_same(there, dict.fromkeys(there) | json.loads(json.dumps(self.identity)))
+
+    def run(self, context: Context) -> xr.Dataset:
+        """The result that was asked for."""
+        raise NotImplementedError
+
+    def to_save(self) -> xr.Dataset | None:
+        """All that there is so far, earlier runs' work too. Another thread calls this."""
+        return None
+
+
+class Finished(Job):
+    """A result that has only to be saved."""
+
+    def __init__(self, result: xr.Dataset) -> None:
+        self.kind = self.name = result.attrs["kind"]
+        self.identity, self._result = config_of(result), result
+
+    def run(self, context: Context) -> xr.Dataset:
+        return self._result
+
+
+class Copy(Finished):
+    """One that may hold less than the folder's, and so must not replace it."""
+
+    def resume(self, saved: xr.Dataset, path: Path, tell: Callable[[Note], None]) -> None:
+        super().resume(saved, path, tell)
+        if views.to_json(saved) != views.to_json(self._result):
+            raise OtherRun("its rows differ")
+
+
+def check_same(there: Mapping[str, Any], here: Mapping[str, Any]) -> None:
+    for name, value in here.items():
+        if there.get(name) != value:
+            raise OtherRun(f"{name} is {there.get(name)!r} there, {value!r} here")
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def warn(note: Note) -> None:
+    """How Python's functions pass on what a job tells."""
+    if note.kind == "warning":
+        warnings.warn(note.text, stacklevel=4)
+
+
+def run(
+    job: Job,
+    saving: Saving,
+    tell: Callable[[Note], None] = warn,
+    show: Callable[[xr.Dataset], None] = lambda _: None,
+) -> xr.Dataset:
+    """Run what is left of `job`. `show` gets the result before its figure is drawn and saved."""
+    views.show_in_notebooks()
+    # A result in progress names the request that is making it. Repeating an interrupted request
+    # to overwrite then carries on, and does not start afresh once more.
+    request = digest([job.identity, job.extent, bool(saving.overwrite)])
+    with nullcontext() if saving.out is None else ResultFolder(saving.out) as folder:
+        if folder:
+            _resume(job, folder, tell, request if saving.overwrite else None)
+        with _Saver(job, folder, request) as saver:
+            with progress.shown(job.name, saving.progress) as report:
+                read = folder.read if folder else lambda _: b""
+                result = job.run(Context(report, tell, read, saver.changed, bool(folder)))
+            try:
+                show(result)
+            finally:  # a closed pipe must not cost the user the files
+                if folder:
+                    whole = result if (more := job.to_save()) is None else more
+                    saver.finish(whole, style.to_png(views.plot(whole)))
+    return result
+
+
+def _resume(job: Job, folder: ResultFolder, tell: Callable, overwriting: str | None) -> None:
+    with suppress(InputError) if overwriting else nullcontext():
+        saved = folder.saved()
+        if saved is None or (overwriting and saved.attrs.get("unfinished") != overwriting):
+            return
+        try:
+            check_same(saved.attrs, {"kind": job.kind})
+            job.resume(saved, folder.path, tell)
+        except OtherRun as difference:
+            raise InputError(
+                f"{folder.path} holds a different run ({difference}). {REMEDY}"
+            ) from None
+
+
+class _Saver:
+    """Saves on a thread of its own, as soon after each change as keeps saving cheap."""
+
+    def __init__(self, job: Job, folder: ResultFolder | None, request: str) -> None:
+        self._job, self._folder, self._request = job, folder, request
+        self._files: dict[str, bytes | None] | None = None  # None while nothing has changed
+        self._failure: Exception | None = None
+        self._lock, self._wanted, self._ended = (
+            threading.Lock(),
+            threading.Event(),
+            threading.Event(),
+        )
+        self._thread = threading.Thread(target=self._keep_saving, daemon=True)
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """After an error or Ctrl-C, save what there is."""
+        self._stop()
+        with suppress(InputError):
+            self._save()
+
+    def changed(self, files: Mapping[str, bytes | None]) -> None:
+        if self._failure:
+            raise self._failure
+        with self._lock:
+            self._files = (self._files or {}) | dict(files)
+        self._wanted.set()
+
+    def finish(self, result: xr.Dataset, figure: bytes) -> None:
+        assert self._folder
+        self._stop()
+        files, self._files = self._files or {}, None
+        self._folder.save(result, figure)
+        for name, data in files.items():
+            self._folder.write(name, data)
+
+    def _stop(self) -> None:
+        self._ended.set()
+        self._wanted.set()
+        self._thread.join()
+
+    def _keep_saving(self) -> None:
+        while self._wanted.wait() and not self._ended.is_set():
+            self._wanted.clear()
+            began = time.monotonic()
+            try:
+                self._save()
+            except Exception as error:  # the job's thread raises it
+                self._failure = error
+                return
+            if self._ended.wait(
+                min(_WORK_FOR_EACH_SAVE * (time.monotonic() - began), _LONGEST_WAIT)
+            ):
+                return
+
+    def _save(self) -> None:
+        with self._lock:
+            files, self._files = self._files, None
+        if files is None or self._folder is None:
+            return
+        if (result := self._job.to_save()) is not None:
+            self._folder.save(result.assign_attrs(unfinished=self._request))
+        for name, data in files.items():
+            self._folder.write(name, data)

@@ -1,0 +1,1 @@
+"""Results: their file format and folder, and one definition for each kind of them."""

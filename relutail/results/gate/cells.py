@@ -1,0 +1,230 @@
+"""A gate result's fields, and its cells: into one labelled Dataset, and back out as rows."""
+
+import json
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import xarray as xr
+
+from relutail.gate.options import Cell
+from relutail.gate.sweeps import AXES, in_order
+from relutail.notes import Note
+from relutail.options import older_values, options_of
+from relutail.results import grid
+from relutail.results.format import LIST_VERSION, config_of, stamp
+from relutail.results.kind import Row
+
+# Each field's description, and what it holds where it is undefined or a result is older than it.
+FIELDS: dict[str, tuple[str, Any]] = {
+    "engine": ("engine", ""),
+    "alpha": ("block-sum α", np.nan),
+    "alpha_low": ("lower end of its 95% interval", np.nan),
+    "alpha_high": ("upper end of its 95% interval", np.nan),
+    "alpha_centred": ("block-sum α of the centred sample", np.nan),
+    "drift": ("‖mean X‖² / mean ‖X‖²", np.nan),
+    "log10_error": ("log₁₀ of the median last ‖w − w*‖", np.nan),
+    "diverged": ("replicas that diverged", 0),
+    "verdict": ("whether there is a power tail", ""),
+    "reason": ("reason for the verdict", ""),
+    "alpha_tail": ("measured tail index", np.nan),
+    "alpha_tail_low": ("lower end of its 95% interval", np.nan),
+    "alpha_tail_high": ("upper end of its 95% interval", np.nan),
+    "alpha_theory": ("predicted tail index", np.nan),
+    "weight_norm": ("median last ‖w‖, in the mixture", np.nan),
+    "regression_risk": ("median last regression risk, in the mixture", np.nan),
+    "classification_error": ("median last classification error, in the mixture", np.nan),
+    "device": ("device", ""),
+    "notes": ("notes, one a line", ""),
+    "note_kinds": ("each note's kind: remark, warning or absent", ""),
+}
+_SAMPLE = ["replica", "coordinate"]
+
+
+class Record(NamedTuple):
+    """One finished cell."""
+
+    settings: Row
+    values: Row  # the fields, but for the notes
+    notes: list[Note]
+    curve: dict[str, np.ndarray]  # `step`, and what was measured at each
+
+
+def result_of(records: Sequence[Record], axes: Sequence[str], command: str) -> xr.Dataset:
+    """The smallest grid that holds the records. `finished` marks the cells that have one."""
+    distinct = {
+        name: list(dict.fromkeys(record.settings[name] for record in records))
+        for name in options_of(Cell)
+    }
+    # An option that follows from an axis, as the window does from the steps, is a variable.
+    following = [name for name, values in distinct.items() if len(values) > 1 and name not in axes]
+    result = _as_grid(_as_list(records, axes, following), axes)
+    config = {name: values if len(values) > 1 else values[0] for name, values in distinct.items()}
+    if command == "simulate":
+        result = result.squeeze(AXES)
+    else:
+        config |= {axis: [_plain(v) for v in result[axis].values.tolist()] for axis in axes}
+    device = "; ".join(dict.fromkeys(record.values["device"] for record in records))
+    return stamp(result, "gate", config | {"command": command}, device)
+
+
+def axes_of(result: xr.Dataset) -> tuple[str, ...]:
+    """The options that were swept, and any dimensions that the user has added."""
+    config, dims = config_of(result), [str(dim) for dim in result["finished"].dims]
+    lists = [name for name, value in config.items() if isinstance(value, list)]
+    swept = in_order(
+        [name for name in (*lists, *result.coords, *dims) if name not in result.data_vars]
+    )
+    labels = [str(name) for name, label in result.coords.items() if label.ndim == 0]
+    added = [name for name in (*dims, *labels) if name not in (*swept, "cell", "step")]
+    return (*swept, *added)
+
+
+def options(result: xr.Dataset) -> Row:
+    shared = grid.shared_options(result, axes_of(result))
+    return {name: shared[name] for name in options_of(Cell) if name in shared}
+
+
+def records_of(result: xr.Dataset) -> list[Record]:
+    """The finished cells of a result, or of any selection from one."""
+    result, axes = result.drop_dims(_SAMPLE, errors="ignore"), axes_of(result)
+    grid.check_axes(result, axes)
+    columns, shared = grid.as_columns(result, axes, result["finished"]), options(result)
+    own = [name for name in dict.fromkeys([*axes, *options_of(Cell)]) if name in columns]
+    curves = {"step": columns.get("step")}
+    curves |= {name[6:]: column for name, column in columns.items() if name.startswith("curve_")}
+    listed = {name: columns[name].tolist() for name in (*own, *FIELDS)}
+    records = []
+    for i in range(len(columns["finished"])):
+        values = {name: listed[name][i] for name in FIELDS}
+        texts, kinds = values.pop("notes").splitlines(), values.pop("note_kinds").split()
+        notes = [Note(t.removeprefix("Warning: "), k) for t, k in zip(texts, kinds, strict=True)]
+        settings = shared | {name: _plain(listed[name][i]) for name in own}
+        records.append(Record(settings, values, notes, _curve(curves, i)))
+    return records
+
+
+def rows(result: xr.Dataset) -> list[Row]:
+    shared, axes = options(result), axes_of(result)
+    first = dict.fromkeys(["task", "algorithm", "engine", "d", "b", "lr"])
+    found = []
+    for settings, values, notes, _ in records_of(result):
+        swept = {name: v for name, v in settings.items() if name in axes or name not in shared}
+        notes_as_text = {"notes": list(map(str, notes)), "note_kinds": [n.kind for n in notes]}
+        found.append({name: settings.get(name) for name in first} | values | notes_as_text | swept)
+    return found
+
+
+def document(result: xr.Dataset) -> Row:
+    found: Row = {"rows": rows(result)}
+    if result["finished"].ndim == 0:
+        for record in records_of(result):
+            found["curve"] = {name: values.tolist() for name, values in record.curve.items()}
+    return found
+
+
+def to_file(result: xr.Dataset) -> xr.Dataset:
+    if "finished" not in result or not grid.is_sparse(
+        result.finished.size, int(result.finished.sum())
+    ):
+        return result
+    axes = axes_of(result)
+    following = [name for name in options_of(Cell) if name in result.data_vars]
+    cells = _as_list(records_of(result), axes, following)
+    return cells.assign_attrs(result.attrs, format_version=LIST_VERSION)
+
+
+def from_file(stored: xr.Dataset) -> xr.Dataset:
+    """The grid, with the options and fields that have been added since it was saved."""
+    if "finished" not in stored or "notes" not in stored:
+        return stored  # a part that the user cut out and saved
+    if "note_kinds" not in stored:
+        kinds = np.frompyfunc(_kinds_in_format_1, 1, 1)(stored["notes"].values)
+        stored["note_kinds"] = stored["notes"].dims, np.asarray(kinds, object)
+    for name, (_, blank) in FIELDS.items():
+        if name not in stored.variables:
+            stored[name] = (
+                stored.finished.dims,
+                _column([blank] * stored.finished.size).reshape(stored.finished.shape),
+            )
+    stored.attrs["config"] = json.dumps(older_values(Cell) | config_of(stored), sort_keys=True)
+    if "cell" not in stored.dims:
+        return stored
+    return _as_grid(stored, axes_of(stored)).assign_attrs(format_version=1)
+
+
+def _kinds_in_format_1(notes: str) -> str:
+    """The first release told notes apart by their wording."""
+    return " ".join(
+        "warning"
+        if note.startswith("Warning: ")
+        else "absent"
+        if note.endswith(" is null.")
+        else "remark"
+        for note in str(notes).splitlines()
+    )
+
+
+def _as_list(
+    records: Sequence[Record], axes: Sequence[str], following: Sequence[str]
+) -> xr.Dataset:
+    variables: dict[str, tuple] = {}
+    for name, (description, blank) in FIELDS.items():
+        values = [_field(record, name) for record in records]
+        column = _column([blank if value is None else value for value in values])
+        variables[name] = "cell", column, {"long_name": description}
+    for name in (*following, *axes):
+        column = _column([record.settings[name] for record in records])
+        variables[name] = "cell", column, variables[name][2] if name in variables else {}
+
+    # Cells whose curves were recorded at other steps than the first's each keep their own.
+    step = records[0].curve["step"]
+    alike = all(np.array_equal(record.curve["step"], step) for record in records)
+    length = max(len(record.curve["step"]) for record in records)
+    for name in dict.fromkeys(name for record in records for name in record.curve):
+        curves = np.full((len(records), length), np.nan)
+        for row, record in zip(curves, records, strict=True):
+            row[: len(record.curve["step"])] = record.curve.get(name, np.nan)
+        if name != "step" or not alike:
+            variables[f"curve_{name}"] = ("cell", "step" if alike else "point"), curves
+    variables["finished"] = "cell", np.ones(len(records), bool)
+    return xr.Dataset(variables, {"step": step} if alike else {}).set_coords(axes)
+
+
+def _as_grid(cells: xr.Dataset, axes: Sequence[str]) -> xr.Dataset:
+    values = {axis: np.unique(cells[axis].values.tolist()) for axis in axes}
+    values["algorithm"] = values["algorithm"][::-1]  # sgd first
+    blanks = {
+        str(name): {"O": "", "U": "", "f": np.nan}.get(v.dtype.kind, 0) for name, v in cells.items()
+    }
+    return grid.as_grid(cells, values, blanks)
+
+
+def _field(record: Record, name: str) -> Any:
+    if name == "notes":
+        return "\n".join(map(str, record.notes))
+    if name == "note_kinds":
+        return " ".join(note.kind for note in record.notes)
+    return record.values.get(name)
+
+
+def _column(values: list[Any]) -> np.ndarray:
+    """None becomes "none" among names, and NaN among numbers."""
+    if any(isinstance(value, str) for value in values):
+        return np.array(["none" if value is None else value for value in values], object)
+    return np.array([np.nan if value is None else value for value in values])
+
+
+def _plain(value: Any) -> Any:
+    return None if isinstance(value, float) and math.isnan(value) else value
+
+
+def _curve(curves: dict[str, Any], cell: int) -> dict[str, np.ndarray]:
+    """One cell's curves, less the padding and the curves that only other tasks have."""
+    if curves["step"] is None:
+        return {}
+    own = {name: np.atleast_1d(column[cell]) for name, column in curves.items()}
+    recorded = np.isfinite(own["step"])
+    own = {name: values[recorded] for name, values in own.items() if not np.isnan(values).all()}
+    return own | {"step": own["step"].astype(int)}

@@ -1,0 +1,110 @@
+"""A gate result as tables that fit 80 columns."""
+
+import math
+from collections.abc import Sequence
+
+import xarray as xr
+
+from relutail.results.gate.cells import Record, axes_of, options, records_of
+from relutail.results.kind import Footnotes, Row, Summary, Table, number
+
+
+def varying(records: Sequence[Record], axes: Sequence[str]) -> dict[str, int]:
+    """How many values each axis has, in the order d, b, lr, and then the rest."""
+    names = dict.fromkeys(["d", "b", "lr", *axes])
+    return {name: len({record.settings.get(name) for record in records}) for name in names}
+
+
+def value_text(value: object) -> str:
+    return f"{value:.10g}" if isinstance(value, float) else "none" if value is None else str(value)
+
+
+def task_and_size(shared: Row) -> tuple[str, str]:
+    """What all the cells share of these, in words."""
+    task = f"Task {shared['task']}" if "task" in shared else "Several tasks"
+    task += f" (noise {shared['noise']:g})" if shared.get("noise") else ""
+    size = [f"{shared[name]:,} {name}" for name in ("replicas", "steps") if name in shared]
+    return task if shared else "Several results, put together", " × ".join(size)
+
+
+def summary(result: xr.Dataset) -> Summary:
+    records, shared, notes = records_of(result), options(result), Footnotes()
+    task, size = task_and_size(shared)
+    engine = f"{shared['engine']} engine" if "engine" in shared else ""
+    device = "; ".join(dict.fromkeys(record.values["device"] for record in records))
+    parts: Summary = [f"{task}: {', '.join(filter(None, [size, engine, f'on {device}']))}"]
+
+    # The longest axis runs down a table, and each setting of the others has a table of its own.
+    counts = varying(records, axes_of(result))
+    down = max(
+        (name for name in counts if name not in ("algorithm", "task")), key=counts.__getitem__
+    )
+    others = [name for name in axes_of(result) if name not in ("algorithm", down)]
+    tables: dict[str, list[Record]] = {}
+    for record in records:
+        named = (f"{name} = {value_text(record.settings.get(name))}" for name in others)
+        tables.setdefault(", ".join([str(record.settings.get("algorithm")), *named]), []).append(
+            record
+        )
+    for heading, members in tables.items():
+        noisy = any(
+            r.settings.get("noise") or math.isfinite(r.values["alpha_theory"]) for r in members
+        )
+        parts += ["", heading]
+        for columns in (_paper_columns, _tail_columns) if noisy else (_paper_columns,):
+            lines = [{down: value_text(r.settings.get(down))} | columns(r) for r in members]
+            if columns is _tail_columns or not noisy:
+                for line, record in zip(lines, members, strict=True):
+                    shown = (str(note) for note in record.notes if note.kind != "absent")
+                    line |= {"verdict": record.values["verdict"], "notes": notes.marks(shown)}
+            parts.append(Table(list(lines[0]), [list(line.values()) for line in lines]))
+    parts.append("")
+    if len(records) == 1:
+        row = records[0].values
+        if math.isfinite(row["regression_risk"]):
+            parts.append(
+                f"Regression risk {row['regression_risk']:.4g}, ‖w‖ {row['weight_norm']:.4g}."
+            )
+        parts.append(row["reason"])
+    if "unfinished" in result.attrs:
+        parts.append("Unfinished: the same command carries on.")
+    return [*parts, *notes.lines()]
+
+
+def _paper_columns(record: Record) -> dict[str, str]:
+    row, mixture = record.values, "regression_risk" in record.curve
+    spec = ".4f" if mixture else ".3f"
+    diverged = row["diverged"] and math.isnan(row["alpha"])
+    columns = {
+        "alpha": "diverged" if diverged else number(row["alpha"], spec),
+        "95% interval": _interval(row["alpha_low"], row["alpha_high"], spec),
+        "centred": number(row["alpha_centred"]),
+        "drift": number(row["drift"]),
+    }
+    if mixture:
+        return columns | {"wrong": number(row["classification_error"], ".1%")}
+    return columns | {"error": _power_of_ten(row["log10_error"])}
+
+
+def _tail_columns(record: Record) -> dict[str, str]:
+    row = record.values
+    return {
+        "alpha_tail": number(row["alpha_tail"]),
+        "95% interval": _interval(row["alpha_tail_low"], row["alpha_tail_high"], ".2f"),
+        "theory": number(row["alpha_theory"]),
+        "diverged": f"{row['diverged']:.0f}",
+    }
+
+
+def _interval(low: float, high: float, spec: str) -> str:
+    if math.isnan(low):
+        return "-"
+    return f"{low:{spec}}-{'inf' if math.isnan(high) else f'{high:{spec}}'}"
+
+
+def _power_of_ten(log10: float) -> str:
+    """Written from its logarithm, since the number itself may be beyond float64."""
+    if not math.isfinite(log10):
+        return "0" if log10 < 0 else "-"
+    mantissa, carry = f"{10 ** (log10 % 1):.1e}".split("e")
+    return f"{mantissa}e{math.floor(log10) + int(carry):+03d}"

@@ -1,0 +1,12 @@
+"""The kinds of result. To add one, define its `Kind` in a module and name it here."""
+
+import xarray as xr
+
+from relutail.results import estimate, gate, predict, sgn
+from relutail.results.kind import Kind
+
+KINDS = {"gate": gate.KIND, "estimate": estimate.KIND, "predict": predict.KIND, "sgn": sgn.KIND}
+
+
+def kind_of(result: xr.Dataset) -> Kind | None:
+    return KINDS.get(str(result.attrs.get("kind")))

@@ -1,0 +1,168 @@
+"""Any result as a DataFrame, JSON, CSV, a figure, or a table in a notebook."""
+
+import csv
+import html
+import io
+import json
+import math
+import os
+from typing import TYPE_CHECKING, Any, overload
+
+import pandas as pd
+import xarray as xr
+
+from relutail import checks, progress
+from relutail.checks import InputError
+from relutail.results import style
+from relutail.results.format import read
+from relutail.results.kind import Kind, Summary, Table
+from relutail.results.kinds import kind_of
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+_MOST_NOTEBOOK_ROWS = 200
+
+
+def load(path: str | os.PathLike[str]) -> xr.Dataset:
+    """Read a saved result, given its `result.nc` or the folder that holds it."""
+    show_in_notebooks()
+    stored = read(path)
+    if (kind := kind_of(stored)) is None:
+        raise InputError(f"{path} holds a kind of result that is unknown here. Upgrade relutail.")
+    return kind.from_file(stored)
+
+
+def table(result: Any) -> pd.DataFrame:
+    """A result as a DataFrame: one row for each cell, probe or estimator, with every option and
+    field. Notes are one a line."""
+    kind, dataset = _checked(result)
+    rows, options = kind.rows(dataset), kind.options(dataset)
+    joined = [{k: "\n".join(v) if isinstance(v, list) else v for k, v in r.items()} for r in rows]
+    return pd.DataFrame([options | row for row in joined])
+
+
+@overload
+def plot(result: Any, panel: str | None = None, ax: None = None) -> "Figure": ...
+@overload
+def plot(result: Any, panel: str | None = None, *, ax: "Axes") -> "Axes": ...
+def plot(result: Any, panel: str | None = None, ax: "Axes | None" = None) -> "Figure | Axes":
+    """The figure of a result. It displays in Jupyter; elsewhere, call its `savefig`.
+
+    `panel` names one panel to draw alone. Given `ax`, that panel (or else the first) is drawn
+    there, in your own Matplotlib style, and `ax` is returned.
+    """
+    kind, dataset = _checked(result)
+    title, panels = kind.drawing(dataset)
+    if panel is not None or ax is not None:
+        name = checks.choice("panel", next(iter(panels)) if panel is None else panel, panels)
+        panels = {name: panels[name]}
+    if ax is not None:
+        if not hasattr(ax, "plot"):
+            raise InputError(f"ax must be one Matplotlib Axes, not a {type(ax).__name__}.")
+        panels[name](ax)
+        return ax
+    rows = 1 if len(panels) <= 3 else 2
+    figure, axes = style.new_figure(rows, math.ceil(len(panels) / rows))
+    with style.our_look():
+        for own, draw in zip(axes, panels.values(), strict=False):
+            draw(own)
+        figure.suptitle(title, parse_math=False, wrap=len(title) > 45 * len(axes) / rows)
+    for spare in axes[len(panels) :]:
+        spare.remove()
+    return figure
+
+
+def summary(result: Any) -> Summary:
+    kind, dataset = _checked(result)
+    return kind.summary(dataset)
+
+
+def to_json(result: xr.Dataset) -> str:
+    """Strict JSON, with null for what is undefined."""
+    kind, dataset = _checked(result)
+    return json.dumps(_defined(kind.document(dataset)), indent=2, allow_nan=False)
+
+
+def to_csv(result: xr.Dataset) -> str:
+    kind, dataset = _checked(result)
+    rows, text = _defined(kind.rows(dataset)), io.StringIO()
+    writer = csv.DictWriter(text, list(dict.fromkeys(key for row in rows for key in row)))
+    writer.writeheader()
+    writer.writerows({key: _csv_cell(value) for key, value in row.items()} for row in rows)
+    return text.getvalue()
+
+
+def to_html(result: Any) -> str:
+    """What the command prints, cut short if it is very long."""
+
+    def line(tag: str, cells: Any) -> str:
+        return f"<tr>{''.join(f'<{tag}>{html.escape(cell)}</{tag}>' for cell in cells)}</tr>"
+
+    parts, room = [], _MOST_NOTEBOOK_ROWS
+    for part in filter(None, summary(result)):
+        if isinstance(part, Table):
+            lines = [line("th", part.columns), *(line("td", row) for row in part.rows[:room])]
+            parts.append(f"<table>{''.join(lines)}</table>")
+            if (room := room - len(part.rows)) < 0:
+                parts.append("<p>There is more: see <code>relutail.table</code>.</p>")
+                break
+        else:
+            parts.append(f"<p>{html.escape(part)}</p>")
+    return "".join(parts)
+
+
+def show_in_notebooks() -> None:
+    """Have Jupyter show a result's table. Not by a subclass, which xarray would no longer find
+    equal to a plain Dataset."""
+
+    def show(dataset: xr.Dataset) -> str:
+        own = dataset._repr_html_()
+        try:
+            return f"{to_html(dataset)}<details><summary>The Dataset</summary>{own}</details>"
+        except InputError:
+            return own
+
+    if shell := progress.notebook():
+        shell.display_formatter.formatters["text/html"].for_type(xr.Dataset, show)
+
+
+def _checked(result: Any) -> tuple[Kind, xr.Dataset]:
+    """The result's kind, and its Dataset, if that is whole enough to show."""
+    dataset = (
+        result.to_dataset()
+        if hasattr(type(result), "to_dataset") and not isinstance(result, xr.DataArray)
+        else result
+    )
+    if not isinstance(dataset, xr.Dataset) or (kind := kind_of(dataset)) is None:
+        raise InputError(
+            f"This {type(result).__name__} is not a relutail result, or has lost its attributes. "
+            "Give a whole result, or a selection from one."
+        )
+    dataset = kind.from_file(dataset.copy())  # the user may have opened it with xarray
+    if missing := [name for name in dict.fromkeys(kind.fields) if name not in dataset.variables]:
+        raise InputError(
+            f"This result has lost {', '.join(missing[:3])}, as one does in a mean or a choice of "
+            "variables. Give a whole result or a selection of its cells; relutail.table gives "
+            "a DataFrame to average."
+        )
+    if not all(dataset.sizes.get(dim, 1) for dim in dataset[kind.fields[-1]].dims if dim != "step"):
+        raise InputError("This selection is empty.")
+    if kind.dimensions and (added := [dim for dim in dataset.dims if dim not in kind.dimensions]):
+        raise InputError(f"This is several results, joined along {added[0]}. Give one at a time.")
+    return kind, dataset
+
+
+def _defined(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _defined(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_defined(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _csv_cell(value: Any) -> Any:
+    value = " ".join(value) if isinstance(value, list) else value
+    # A spreadsheet would run such text as a formula.
+    return f"'{value}" if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")) else value
