@@ -22,6 +22,14 @@ class Outcome(NamedTuple):
         return json.loads(self.out, parse_constant=pytest.fail)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """Commands in other processes keep their compiled programs here, and not in the user's."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path_factory.mktemp("compiled")))
+        yield
+
+
 @pytest.fixture
 def command(capsys, tmp_path, monkeypatch):
     """Runs `relutail LINE` in this process, in an empty folder."""

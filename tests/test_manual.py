@@ -51,6 +51,9 @@ def test_notebooks_run_and_show_a_figure(path, tmp_path):
     nbclient.execute(notebook, cwd=tmp_path, timeout=600)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert any("image/png" in output.get("data", {}) for output in outputs)
+    if path.stem == "paper_sweeps":
+        pages = "".join(output.get("data", {}).get("text/html", "") for output in outputs)
+        assert "<th>95% interval</th>" in pages
 
 
 @pytest.mark.parametrize(

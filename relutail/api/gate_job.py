@@ -24,7 +24,7 @@ from relutail.notes import Note
 from relutail.options import without_older_values
 from relutail.progress import in_words
 from relutail.results.format import config_of
-from relutail.results.gate.cells import Record, axes_of, records_of, result_of
+from relutail.results.gate.cells import Record, axes_of, records_of, result_of, unpack
 from relutail.results.samples import check_samples_file, write_samples
 from relutail.version import __version__
 
@@ -129,7 +129,7 @@ class GateJob(jobs.Job):
             context.tell(Note(f"The folder also keeps its earlier cells: {others:,}."))
         said = dict.fromkeys(note for record in asked for note in record.notes)
         self.warnings = [note for note in said if note.kind == "warning"]
-        result = result_of(asked, self._sweep.axes, self.name)
+        result = unpack(result_of(asked, self._sweep.axes, self.name))
         return result.assign(sample) if self._samples is True else result
 
     def to_save(self) -> xr.Dataset | None:

@@ -1,8 +1,11 @@
 """The list of commands."""
 
+from typing import Annotated
+
 import typer
 
 from relutail.cli import estimate, predict, sgn, show, simulate
+from relutail.version import __version__
 
 app = typer.Typer(
     help="Simulate, measure and predict heavy tails in SGD.",
@@ -12,6 +15,23 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"relutail {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
+
+
 app.command("sweep-dim")(simulate.sweep_dim)
 app.command("sweep-batch")(simulate.sweep_batch)
 app.command("sweep")(simulate.sweep)

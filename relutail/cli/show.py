@@ -25,9 +25,9 @@ def show(
     from relutail.results.folder import write_whole
     from relutail.results.format import RESULT_FILE
     from relutail.results.style import to_png
-    from relutail.results.views import load, plot
+    from relutail.results.views import as_stored, plot
 
-    saved = load(result)
+    saved = as_stored(result)
     if out is not None:
         run_and_print(Copy(saved), "", out, overwrite, as_json)
         return

@@ -10,8 +10,7 @@ import xarray as xr
 
 from relutail.checks import InputError
 from relutail.results.format import RESULT_FILE, encode
-from relutail.results.kinds import KINDS
-from relutail.results.views import load, to_csv
+from relutail.results.views import as_stored, to_csv
 
 TABLE_FILE, FIGURE_FILE = "table.csv", "figure.png"
 REMEDY = "Choose another --out, or pass --overwrite to replace it."
@@ -54,14 +53,13 @@ class ResultFolder:
                     raise InputError(f"{self.path} already holds a {name}. {REMEDY}")
             return None
         try:
-            return load(self.path)
+            return as_stored(self.path)
         except InputError as error:
             raise InputError(f"{error} {REMEDY}") from error
 
     def save(self, result: xr.Dataset, figure: bytes | None = None) -> None:
         """The old table and figure go just before the old result does, so none outlives it."""
-        stored = KINDS[result.attrs["kind"]].to_file(result)
-        data, table = encode(stored), to_csv(result).encode()
+        data, table = encode(result), to_csv(result).encode()
         outdated = self.path / TABLE_FILE, self.path / FIGURE_FILE
         write_whole(self.path / RESULT_FILE, lambda file: file.write(data), outdated)
         self.write(TABLE_FILE, table)

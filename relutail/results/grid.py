@@ -45,13 +45,15 @@ def as_columns(
     """
     dims = ["cell"] if "cell" in result.dims else [axis for axis in axes if axis in result.dims]
     places = np.argwhere(present.transpose(*dims).values == 1)
+    if not len(places) and "step" not in axes:  # a study may have diverged before its first probe
+        raise InputError("This selection is empty.")
     sparse = is_sparse(present.size, len(places))
     columns = {}
     for name, variable in result.variables.items():
         own = {dim: places[:, i] for i, dim in enumerate(dims) if dim in variable.dims}
         if sparse and len(own) > 1:
             each = (dict(zip(own, place, strict=True)) for place in zip(*own.values(), strict=True))
-            column = np.array([variable.isel(place).values for place in each])
+            column = np.stack([variable.isel(place).values for place in each])
         else:
             column = np.asarray(variable.transpose(*own, ...).values[tuple(own.values())])
         columns[str(name)] = (
@@ -94,17 +96,20 @@ class _Scattered(xr.backends.BackendArray):
         self.shape, self.dtype = (*shape, *values.shape[1:]), self._values.dtype
 
     def __getitem__(self, key: indexing.ExplicitIndexer) -> np.ndarray:
-        return indexing.explicit_indexing_adapter(
-            key, self.shape, indexing.IndexingSupport.OUTER, self._part
-        )
+        if not isinstance(key, indexing.VectorizedIndexer):
+            return self._part(key.tuple)
+        outer = indexing.IndexingSupport.OUTER
+        return indexing.explicit_indexing_adapter(key, self.shape, outer, self._part)
 
     def _part(self, key: tuple) -> np.ndarray:
-        spans = [np.atleast_1d(np.arange(n)[k]) for n, k in zip(self.shape, key, strict=True)]
+        """`key` has a number, a slice or a list for each axis."""
+        wanted = [np.arange(size)[k] for size, k in zip(self.shape, key, strict=True)]
+        spans, order = zip(*(np.unique(w, return_inverse=True) for w in wanted), strict=True)
         axes = list(zip(self._places, spans, strict=False))
         inside = np.all([np.isin(place, span) for place, span in axes], axis=0)
         part = np.full([len(span) for span in spans], self._blank, self.dtype)
         values = self._values[np.ix_(inside, *spans[len(axes) :])]
         part[tuple(np.searchsorted(span, place[inside]) for place, span in axes)] = values
-        return part.reshape(
-            [len(s) for s, k in zip(spans, key, strict=True) if np.ndim(k) or isinstance(k, slice)]
-        )
+        if not all(np.array_equal(span, w.ravel()) for span, w in zip(spans, wanted, strict=True)):
+            part = part[np.ix_(*(o.ravel() for o in order))]
+        return part.reshape([len(w) for w in wanted if w.ndim])

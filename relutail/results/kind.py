@@ -37,8 +37,8 @@ class Kind:
     drawing: Callable[[xr.Dataset], Drawing]
     options: Callable[[xr.Dataset], Row]  # those that all its rows share
     dimensions: Sequence[str] | None = None  # all that it may have; None leaves that to the kind
-    to_file: Callable[[xr.Dataset], xr.Dataset] = lambda result: result
-    from_file: Callable[[xr.Dataset], xr.Dataset] = lambda stored: stored  # and from older ones
+    upgrade: Callable[[xr.Dataset], xr.Dataset] = lambda stored: stored  # from an older release's
+    unpack: Callable[[xr.Dataset], xr.Dataset] = lambda stored: stored  # into what `load` gives
 
 
 def number(value: float | None, spec: str = ".2f") -> str:

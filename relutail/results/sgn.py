@@ -69,7 +69,7 @@ def extended(result: xr.Dataset, probe: Row) -> xr.Dataset:
     return result.drop_dims("step").assign(grown)
 
 
-def _from_file(stored: xr.Dataset) -> xr.Dataset:
+def _upgrade(stored: xr.Dataset) -> xr.Dataset:
     """With blanks for the fields that have been added since it was saved."""
     if "notes" not in stored or not set(_BOTH) <= set(stored.dims):
         return stored
@@ -226,5 +226,5 @@ KIND = Kind(
     drawing=_drawing,
     options=_options,
     dimensions=(*_BOTH, "stable_alpha"),
-    from_file=_from_file,
+    upgrade=_upgrade,
 )

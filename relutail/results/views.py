@@ -16,7 +16,7 @@ from relutail.checks import InputError
 from relutail.results import style
 from relutail.results.format import read
 from relutail.results.kind import Kind, Summary, Table
-from relutail.results.kinds import kind_of
+from relutail.results.kinds import KINDS, kind_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -28,10 +28,16 @@ _MOST_NOTEBOOK_ROWS = 200
 def load(path: str | os.PathLike[str]) -> xr.Dataset:
     """Read a saved result, given its `result.nc` or the folder that holds it."""
     show_in_notebooks()
+    stored = as_stored(path)
+    return KINDS[stored.attrs["kind"]].unpack(stored)
+
+
+def as_stored(path: str | os.PathLike[str]) -> xr.Dataset:
+    """A saved result of any release, as this one would store it."""
     stored = read(path)
     if (kind := kind_of(stored)) is None:
         raise InputError(f"{path} holds a kind of result that is unknown here. Upgrade relutail.")
-    return kind.from_file(stored)
+    return kind.upgrade(stored)
 
 
 def table(result: Any) -> pd.DataFrame:
@@ -40,7 +46,9 @@ def table(result: Any) -> pd.DataFrame:
     kind, dataset = _checked(result)
     rows, options = kind.rows(dataset), kind.options(dataset)
     joined = [{k: "\n".join(v) if isinstance(v, list) else v for k, v in r.items()} for r in rows]
-    return pd.DataFrame([options | row for row in joined])
+    return pd.DataFrame(
+        [row | {n: v for n, v in options.items() if n not in row} for row in joined]
+    )
 
 
 @overload
@@ -140,15 +148,13 @@ def _checked(result: Any) -> tuple[Kind, xr.Dataset]:
             f"This {type(result).__name__} is not a relutail result, or has lost its attributes. "
             "Give a whole result, or a selection from one."
         )
-    dataset = kind.from_file(dataset.copy())  # the user may have opened it with xarray
+    dataset = kind.upgrade(dataset.copy())  # the user may have opened it with xarray
     if missing := [name for name in dict.fromkeys(kind.fields) if name not in dataset.variables]:
         raise InputError(
             f"This result has lost {', '.join(missing[:3])}, as one does in a mean or a choice of "
             "variables. Give a whole result or a selection of its cells; relutail.table gives "
             "a DataFrame to average."
         )
-    if not all(dataset.sizes.get(dim, 1) for dim in dataset[kind.fields[-1]].dims if dim != "step"):
-        raise InputError("This selection is empty.")
     if kind.dimensions and (added := [dim for dim in dataset.dims if dim not in kind.dimensions]):
         raise InputError(f"This is several results, joined along {added[0]}. Give one at a time.")
     return kind, dataset

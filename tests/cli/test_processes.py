@@ -12,7 +12,7 @@ import pytest
 
 import relutail
 
-SWEEP = "sweep --d 3,9,30,90,300 --replicas 101 --steps 30000 --lr 0.0005 --json --out run"
+SWEEP = "sweep --seed 0,1,2,3,4 --replicas 101 --steps 100000 --lr 0.0002 --json --out run"
 PATIENCE = 120  # seconds; only a hang comes near it
 
 
@@ -78,15 +78,18 @@ def unbroken(start, tmp_path_factory):
     return rows_of(start(SWEEP, tmp_path_factory.mktemp("unbroken")))
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has prlimit")
 def test_a_broken_run_carries_on_to_the_same_numbers(start, tmp_path, unbroken):
-    resource = pytest.importorskip("resource")
-    first = start(SWEEP, tmp_path)
+    import resource
+
+    first = start(f"{SWEEP} --overwrite", tmp_path)
     wait_for_a_cell(first, tmp_path)
     first.send_signal(signal.SIGINT)
     assert "Interrupted" in first.communicate(timeout=PATIENCE)[1]
     assert first.returncode == 130
 
-    second = start(SWEEP, tmp_path)
+    after_ctrl_c = finished(tmp_path)
+    second = start(f"{SWEEP} --overwrite", tmp_path)
     wait_for_a_cell(second, tmp_path)
     second.send_signal(signal.SIGSTOP)
     with pytest.raises(relutail.InputError, match="Another run is writing"):
@@ -95,7 +98,7 @@ def test_a_broken_run_carries_on_to_the_same_numbers(start, tmp_path, unbroken):
     second.wait()
 
     saved = finished(tmp_path)
-    assert 2 <= saved < 5
+    assert 1 <= after_ctrl_c < saved < 5
     third = start(SWEEP, tmp_path)
     resource.prlimit(third.pid, resource.RLIMIT_FSIZE, (10_000, 10_000))
     assert "What was saved before is intact" in third.communicate(timeout=PATIENCE)[1]
@@ -122,3 +125,11 @@ def test_a_lost_process_ends_the_other_and_both_carry_on(start, tmp_path, unbrok
     assert (follower.communicate(timeout=PATIENCE)[0], follower.returncode) == ("", 0)
     assert rows[0]["device"] == "2 × cpu in 2 processes"
     assert_close(rows, unbroken)
+
+
+def test_sigterm_ends_a_run_over_several_hosts(start, tmp_path):
+    leader, follower = two_hosts(start, tmp_path)
+    wait_for_a_cell(leader, tmp_path)
+    leader.terminate()
+    assert leader.wait(timeout=PATIENCE) == -signal.SIGTERM
+    assert follower.wait(timeout=PATIENCE) != 0

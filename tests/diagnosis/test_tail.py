@@ -3,7 +3,10 @@ import pytest
 
 import relutail
 from relutail.diagnosis.curves import mixture_risks
+from relutail.diagnosis.tail import find_tail
 from relutail.gate.options import make_cell
+from relutail.gate.replicas import Replicas
+from relutail.theory.prediction import Prediction
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -39,6 +42,30 @@ def test_a_run_short_of_the_tail_warns_and_gives_no_index(options, warning):
         run = relutail.simulate(**{"noise": 10} | options)
     assert run.verdict == "inconclusive"
     assert np.isnan(run.alpha_tail)
+
+
+def tail_of(log_norm):
+    """Of errors so far beyond the labels that only the sample itself can speak against a tail."""
+    cell = make_cell(task="regression", d=10, b=4, lr=0.5, steps=8000)
+    steps = np.linspace(0, 8000, log_norm.shape[1])
+    replicas = Replicas(cell, None, None, steps, 20 + log_norm, None, np.ones(625), {})
+    return find_tail(replicas, Prediction("regression", "sgd", 10, 4, 0.5, alpha=2, lyapunov=-0.1))
+
+
+def test_a_trend_or_a_cut_off_keeps_a_pareto_sample_from_being_called_a_power_law():
+    pareto = np.random.default_rng(0).exponential(1 / 2, (625, 400))
+    tail, warnings = tail_of(pareto)
+    assert (tail.verdict, warnings) == ("power-law", [])
+    assert tail.alpha_tail_low < 2 < tail.alpha_tail_high
+
+    for slope, word in (0.2, "rising"), (-0.2, "falling"):
+        tail, (warning,) = tail_of(pareto + np.linspace(0, slope, 400))
+        assert (tail.verdict, tail.alpha_tail) == ("inconclusive", None)
+        assert f"still {word}" in warning
+
+    tail, (warning,) = tail_of(np.minimum(pareto, 1.5 + (pareto - 1.5) / 3))
+    assert (tail.verdict, tail.alpha_tail) == ("inconclusive", None)
+    assert "not reached the tail" in warning
 
 
 def test_a_few_diverged_replicas_are_counted_and_stay_in_the_sample():

@@ -4,12 +4,12 @@ from relutail.results.gate import cells, figure, summary
 from relutail.results.kind import Kind
 
 KIND = Kind(
-    fields=("verdict", "notes", *cells.FIELDS, "finished"),
+    fields=(*cells.FIELDS, "finished"),
     rows=cells.rows,
     document=cells.document,
     summary=summary.summary,
     drawing=figure.drawing,
     options=cells.options,
-    to_file=cells.to_file,
-    from_file=cells.from_file,
+    upgrade=cells.upgrade,
+    unpack=cells.unpack,
 )

@@ -13,7 +13,7 @@ from relutail.gate.sweeps import AXES, in_order
 from relutail.notes import Note
 from relutail.options import older_values, options_of
 from relutail.results import grid
-from relutail.results.format import LIST_VERSION, config_of, stamp
+from relutail.results.format import FORMAT_VERSION, LIST_VERSION, config_of, stamp
 from relutail.results.kind import Row
 
 # Each field's description, and what it holds where it is undefined or a result is older than it.
@@ -52,21 +52,23 @@ class Record(NamedTuple):
 
 
 def result_of(records: Sequence[Record], axes: Sequence[str], command: str) -> xr.Dataset:
-    """The smallest grid that holds the records. `finished` marks the cells that have one."""
+    """The smallest grid that holds the records, where `finished` marks the cells that have one;
+    or a list of them, if that grid would be mostly blank."""
     distinct = {
         name: list(dict.fromkeys(record.settings[name] for record in records))
         for name in options_of(Cell)
     }
     # An option that follows from an axis, as the window does from the steps, is a variable.
     following = [name for name, values in distinct.items() if len(values) > 1 and name not in axes]
-    result = _as_grid(_as_list(records, axes, following), axes)
+    cells = _as_list(records, axes, following)
     config = {name: values if len(values) > 1 else values[0] for name, values in distinct.items()}
-    if command == "simulate":
-        result = result.squeeze(AXES)
-    else:
-        config |= {axis: [_plain(v) for v in result[axis].values.tolist()] for axis in axes}
+    if command != "simulate":
+        config |= {axis: list(map(_plain, _axis(cells, axis).tolist())) for axis in axes}
     device = "; ".join(dict.fromkeys(record.values["device"] for record in records))
-    return stamp(result, "gate", config | {"command": command}, device)
+    cells = stamp(cells, "gate", config | {"command": command}, device)
+    if grid.is_sparse(math.prod(len(distinct[axis]) for axis in axes), len(records)):
+        return cells.assign_attrs(format_version=LIST_VERSION)
+    return _as_grid(cells, axes).squeeze(AXES if command == "simulate" else [])
 
 
 def axes_of(result: xr.Dataset) -> tuple[str, ...]:
@@ -124,19 +126,14 @@ def document(result: xr.Dataset) -> Row:
     return found
 
 
-def to_file(result: xr.Dataset) -> xr.Dataset:
-    if "finished" not in result or not grid.is_sparse(
-        result.finished.size, int(result.finished.sum())
-    ):
-        return result
-    axes = axes_of(result)
-    following = [name for name in options_of(Cell) if name in result.data_vars]
-    cells = _as_list(records_of(result), axes, following)
-    return cells.assign_attrs(result.attrs, format_version=LIST_VERSION)
+def unpack(stored: xr.Dataset) -> xr.Dataset:
+    if stored.attrs["format_version"] != LIST_VERSION:
+        return stored
+    return _as_grid(stored, axes_of(stored)).assign_attrs(format_version=FORMAT_VERSION)
 
 
-def from_file(stored: xr.Dataset) -> xr.Dataset:
-    """The grid, with the options and fields that have been added since it was saved."""
+def upgrade(stored: xr.Dataset) -> xr.Dataset:
+    """With the options and fields that have been added since it was saved."""
     if "finished" not in stored or "notes" not in stored:
         return stored  # a part that the user cut out and saved
     if "note_kinds" not in stored:
@@ -149,9 +146,7 @@ def from_file(stored: xr.Dataset) -> xr.Dataset:
                 _column([blank] * stored.finished.size).reshape(stored.finished.shape),
             )
     stored.attrs["config"] = json.dumps(older_values(Cell) | config_of(stored), sort_keys=True)
-    if "cell" not in stored.dims:
-        return stored
-    return _as_grid(stored, axes_of(stored)).assign_attrs(format_version=1)
+    return stored
 
 
 def _kinds_in_format_1(notes: str) -> str:
@@ -193,12 +188,15 @@ def _as_list(
 
 
 def _as_grid(cells: xr.Dataset, axes: Sequence[str]) -> xr.Dataset:
-    values = {axis: np.unique(cells[axis].values.tolist()) for axis in axes}
-    values["algorithm"] = values["algorithm"][::-1]  # sgd first
     blanks = {
         str(name): {"O": "", "U": "", "f": np.nan}.get(v.dtype.kind, 0) for name, v in cells.items()
     }
-    return grid.as_grid(cells, values, blanks)
+    return grid.as_grid(cells, {axis: _axis(cells, axis) for axis in axes}, blanks)
+
+
+def _axis(cells: xr.Dataset, name: str) -> np.ndarray:
+    values = np.unique(cells[name].values.tolist())
+    return values[::-1] if name == "algorithm" else values  # sgd first
 
 
 def _field(record: Record, name: str) -> Any:

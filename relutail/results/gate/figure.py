@@ -1,6 +1,7 @@
 """The figure of a cell, or of a sweep over any options."""
 
 from functools import partial
+from itertools import cycle
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -22,6 +23,7 @@ _CURVES = {
     "classification_error": "classification error",
 }
 _TITLES = {"alpha": "The paper's estimate", "alpha_centred": "With the shared mean removed"}
+_DASHES = "-", "--", ":", "-."
 _MOST_LEGEND_ENTRIES = 10
 
 
@@ -67,10 +69,12 @@ class _Sweep:
         )
         self.numeric = self.x != "seed" and all(isinstance(v, int | float) for v in self.values)
         self.values = sorted(self.values) if self.numeric else self.values
+        self._others = [
+            n for n in dict.fromkeys(["algorithm", *varied]) if n not in (self.x, "seed")
+        ]
         self.lines: dict[str, list[Record]] = {}
         for record in records:
-            names = [n for n in dict.fromkeys(["algorithm", *varied]) if n not in (self.x, "seed")]
-            self.lines.setdefault(", ".join(_setting(n, record) for n in names), []).append(record)
+            self.lines.setdefault(self._line_of(record), []).append(record)
 
     def against(self, ax: "Axes", name: str) -> None:
         place: dict = {value: value if self.numeric else i for i, value in enumerate(self.values)}
@@ -109,7 +113,7 @@ class _Sweep:
         extra = ax.plot([], [], "x", color=GREY, label="diverged") if self._any_diverged() else []
         if name == "alpha_centred":
             extra.append(ax.axhline(2, color=GREY, linestyle=":", label="Gaussian"))
-            ax.set_ylim(min(0.95, ax.get_ylim()[0]), max(2.1, ax.get_ylim()[1]))
+            ax.set_ylim(min(0.95, ax.get_ylim()[0]), ax.get_ylim()[1] + 0.08)
         if not self.numeric:
             shown = _thinned(self.values)
             ax.set_xticks([place[v] for v in shown], map(value_text, shown), parse_math=False)
@@ -159,22 +163,23 @@ class _Sweep:
                 )
         else:
             colours = dict(zip(self.values, shades(len(self.values)), strict=True))
-            algorithms = dict.fromkeys(record.settings.get("algorithm") for record in self.records)
-            dashes: dict[Any, Any] = {
-                a: ("-", "--", ":", "-.")[i % 4] for i, a in enumerate(algorithms)
-            }
+            # Dashes tell the other panels' lines apart, or only their algorithms if they are many.
+            line_of = (
+                self._line_of if len(self.lines) <= len(_DASHES) else partial(_setting, "algorithm")
+            )
+            dashes: dict[str, Any] = dict(
+                zip(dict.fromkeys(map(line_of, self.records)), cycle(_DASHES))
+            )
             curves = LineCollection(
                 [np.column_stack([r.curve["step"], r.curve[name]]) for r in records],
                 colors=[colours[r.settings.get(self.x)] for r in records],
-                linestyles=[dashes[r.settings.get("algorithm")] for r in records],
+                linestyles=[dashes[line_of(r)] for r in records],
                 linewidths=1,
             )
             ax.add_collection(curves)
             ax.autoscale_view()
-            keys = [
-                (_label(self.x, v), colours[v], dashes.get(v, "-")) for v in _thinned(self.values)
-            ]
-            keys += [(a, GREY, dash) for a, dash in dashes.items() if self.x != "algorithm"]
+            keys = [(_label(self.x, v), colours[v], "-") for v in _thinned(self.values)]
+            keys += [(label, GREY, dash) for label, dash in dashes.items() if len(dashes) > 1]
             handles = [ax.plot([], [], dash, color=c, label=label)[0] for label, c, dash in keys]
             if not is_ours(ax):
                 _legend(ax, handles)
@@ -182,6 +187,9 @@ class _Sweep:
                 _legend(ax, handles, loc="center left", bbox_to_anchor=(1, 0.5), handlelength=1.6)
         if name == "regression_risk":
             log_axis(ax, "y")
+
+    def _line_of(self, record: Record) -> str:
+        return ", ".join(_setting(name, record) for name in self._others)
 
     def _styled(self) -> list[tuple[str, list[Record], dict[str, Any]]]:
         """A few lines take the axes' next colours. Many take shades, in the sweep's order."""
