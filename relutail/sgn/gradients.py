@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 from jax.tree_util import Partial
 
+from relutail import devices
 from relutail.sgn.factors import factored_gradient
 from relutail.sgn.sketch import Sketch, apply_sketch
 
@@ -20,6 +21,7 @@ FLATTENED_MINIBATCHES = 256
 # Work is cut into pieces that stay in a CPU's cache, or that fill an accelerator.
 _CPU_PIECE_BYTES = 2**24
 _ACCELERATOR_PIECE_BYTES = 2**30
+_ACCELERATOR_EXAMPLES_A_CALL = 2**16  # in real minibatches, taken one after another
 _IMAGINED_BATCH = 4096  # never computed; large, so that the weights count for little
 
 # Told how many more examples have been sent through backpropagation.
@@ -75,11 +77,16 @@ def is_mean_over_examples(problem: Problem, sketch: Sketch, directions: int) -> 
 
 
 def _piece_size(problem: Problem, sketch: Sketch) -> int:
-    budget = _CPU_PIECE_BYTES if jax.default_backend() == "cpu" else _ACCELERATOR_PIECE_BYTES
+    budget = _ACCELERATOR_PIECE_BYTES if devices.on_accelerator() else _CPU_PIECE_BYTES
     folds = sum(signs.nbytes // len(signs) for signs in sketch.signs)
     # Below 8 examples a piece, the time goes on reading the weights.
     most = max(8, budget // (2 * (example_bytes(problem) + folds) + 4 * sketch.spectrum.nbytes))
-    return math.ceil(problem.examples / math.ceil(problem.examples / most))
+    return _even_share(problem.examples, most)
+
+
+def _even_share(total: int, most: int) -> int:
+    """The size of the fewest equal parts of `total` that are no larger than `most`."""
+    return math.ceil(total / math.ceil(total / most))
 
 
 def _empty_table(n: int, sketch: Sketch, directions: int) -> Gradients:
@@ -123,17 +130,20 @@ def resample(table: Gradients, groups: Iterable[np.ndarray]) -> Gradients:
     """Minibatch gradients, as means of the table's rows."""
     means, wanted = [], FLATTENED_MINIBATCHES
     for chosen in groups:
-        means.append(_means(table, chosen, min(wanted, len(chosen))))
+        # When few rows are wanted, a CPU fetches them faster than it multiplies by counts that are
+        # mostly 0. An accelerator would pay launches for each of the b rows.
+        fetch = not devices.on_accelerator() and 32 * chosen.shape[1] < len(table.projections)
+        means.append(_means(table, chosen, min(wanted, len(chosen)), fetch))
         wanted = max(0, wanted - len(chosen))
     return jax.tree.map(lambda *parts: jnp.concatenate(parts), *means)
 
 
-@functools.partial(jax.jit, static_argnames="flattened")
-def _means(table: Gradients, chosen: jax.Array, flattened: int) -> Gradients:
+@functools.partial(jax.jit, static_argnames=("flattened", "fetch"))
+def _means(table: Gradients, chosen: jax.Array, flattened: int, fetch: bool) -> Gradients:
     n = len(table.projections)
     size, b = chosen.shape
-    if 32 * b < n:
-        # Few rows are wanted, so fetching them beats a product with counts that are mostly 0.
+    if fetch:
+
         def add(sums: Gradients, rows: jax.Array) -> tuple[Gradients, None]:
             fetched = Gradients(table.projections[rows], table.coordinates[rows[:flattened]])
             return jax.tree.map(jnp.add, sums, fetched), None
@@ -157,15 +167,38 @@ def real_minibatches(
     advance: Advance,
 ) -> Gradients:
     """Minibatch gradients, each by its own backpropagation: the paper's literal protocol."""
-    rows = []
-    for chosen in itertools.chain.from_iterable(groups):
-        rows.append(batch_gradient(problem, sketch, chosen, directions))
-        advance(len(chosen))
-    projections, coordinates = zip(*jax.device_get(rows), strict=True)
-    return Gradients(
-        jnp.asarray(np.stack(projections)),
-        jnp.asarray(np.stack(coordinates[:FLATTENED_MINIBATCHES])),
+    # A CPU takes one a call, since XLA runs convolutions slowly inside a loop there.
+    stacked = devices.on_accelerator()
+    gradient = _batch_gradients if stacked else batch_gradient
+    calls = _stacks(groups) if stacked else ((row, 1) for group in groups for row in group)
+    found, count = [], 0
+    for chosen, live in calls:
+        found.append(gradient(problem, sketch, chosen, directions))
+        advance(live * chosen.shape[-1])
+        count += live
+    projections, coordinates = map(np.vstack, zip(*jax.device_get(found), strict=True))
+    return jax.device_put(
+        Gradients(projections[:count], coordinates[: min(count, FLATTENED_MINIBATCHES)])  # type: ignore[arg-type]
     )
+
+
+def _stacks(groups: Iterable[np.ndarray]) -> Iterator[tuple[np.ndarray, int]]:
+    """Minibatches in stacks of one shape, each with its count. The last is filled with repeats."""
+    groups = iter(groups)
+    first = next(groups)
+    count, b = first.shape
+    size = _even_share(count, max(1, _ACCELERATOR_EXAMPLES_A_CALL // b))
+    rows = itertools.chain(first, itertools.chain.from_iterable(groups))
+    while stack := list(itertools.islice(rows, size)):
+        yield np.resize(stack, (size, b)), len(stack)
+
+
+@functools.partial(jax.jit, static_argnames="directions")
+def _batch_gradients(
+    problem: Problem, sketch: Sketch, stack: jax.Array, directions: int
+) -> Gradients:
+    # In turn: `vmap` would hold a whole gradient for each, and not every loss can be batched.
+    return lax.map(lambda indices: batch_gradient(problem, sketch, indices, directions), stack)
 
 
 @functools.partial(jax.jit, static_argnames="directions")

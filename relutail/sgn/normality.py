@@ -9,6 +9,8 @@ import numpy as np
 from numpy.polynomial.polynomial import polyval
 from scipy import special
 
+from relutail import devices
+
 # Royston's approximations hold from 12 to 5,000 values.
 MIN_VALUES = 12
 MAX_VALUES = 5000
@@ -38,15 +40,20 @@ def normality(samples: jax.Array | np.ndarray) -> Normality:
 def column_statistics(samples: jax.Array | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each column's Shapiro-Wilk p-value (Royston 1992) and Anderson-Darling A²."""
     n = len(samples)
-    with jax.enable_x64(True):
-        if jax.default_backend() == "cpu":
-            ordered = np.sort(np.asarray(samples).T.copy())  # XLA's CPU sort is 30 times slower
-        else:
-            ordered = jnp.sort(samples.T)  # type: ignore[assignment]
-        unexplained, anderson = jax.device_get(_statistics(ordered, _shapiro_weights(n)))
+    with devices.own_settings(x64=True):
+        if devices.on_accelerator():
+            found = _statistics_of_columns(samples, _shapiro_weights(n))
+        else:  # where XLA's sort is 30 times slower than NumPy's
+            found = _statistics(np.sort(np.asarray(samples).T.copy()), _shapiro_weights(n))
+        unexplained, anderson = jax.device_get(found)
     mean = polyval(np.log(n), [-1.5861, -0.31082, -0.083751, 0.0038915])
     spread = np.exp(polyval(np.log(n), [-0.4803, -0.082676, 0.0030302]))
     return special.ndtr((mean - np.log(unexplained)) / spread), anderson
+
+
+@jax.jit
+def _statistics_of_columns(samples: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return _statistics(jnp.sort(samples.T), weights)
 
 
 @jax.jit

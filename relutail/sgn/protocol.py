@@ -205,7 +205,7 @@ def _flat_alpha(values: np.ndarray, rng: np.random.Generator) -> float:
 def _examine(gradients: Gradients) -> tuple[Gradients, str, float]:
     """The gradients less their mean, what stops them being tested if anything, their kurtosis."""
     centred, moments = _centre(gradients)
-    largest, mean, variance, fourth = (np.asarray(m, np.float64) for m in moments)
+    largest, mean, variance, fourth = (np.asarray(m, np.float64) for m in jax.device_get(moments))
     if not (np.isfinite(largest) and np.isfinite(mean).all()):
         return centred, NOT_FINITE, math.nan
     if not variance.sum() > _ROUND_OFF**2 * np.sum(mean**2):

@@ -3,6 +3,7 @@
 import functools
 import io
 import zipfile
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +12,7 @@ import numpy as np
 import optax
 from jax.tree_util import Partial
 
+from relutail import devices
 from relutail.sgn.datasets import Examples
 from relutail.sgn.gradients import Advance, Problem
 from relutail.sgn.networks import Network, initialise
@@ -18,6 +20,8 @@ from relutail.sgn.protocol import Streams
 
 _DIVERGED_LOSS = 1e6
 _STEPS_BETWEEN_WAITS = 20
+# An accelerator's call. Its spare steps cost as much as live ones, so large batches get fewer.
+_MOST_STEPS_A_CALL, _MOST_EXAMPLES_A_CALL = 50, 2**14
 _EVALUATED_AT_ONCE = 250
 # Else a GPU may add in another order each time, and a resumed run would drift from an unbroken one.
 _REPEATABLE = {"xla_gpu_deterministic_ops": True}
@@ -45,9 +49,12 @@ class Trainer:
             training: functools.partial(_mean_loss, network, training) for training in (False, True)
         }
         self._score = jax.jit(functools.partial(_score, network))
-        self._update = jax.jit(
-            functools.partial(_update, network, optax.sgd(lr)), compiler_options=_REPEATABLE
-        )
+        # A CPU takes one step a call, since XLA runs convolutions slowly inside a loop there.
+        self._scanned = devices.on_accelerator()
+        update = functools.partial(_updates if self._scanned else _update, network, optax.sgd(lr))
+        self._update = jax.jit(update, compiler_options=_REPEATABLE)
+        a_call = max(1, min(_MOST_STEPS_A_CALL, _MOST_EXAMPLES_A_CALL // b))
+        self._between_waits = a_call if self._scanned else _STEPS_BETWEEN_WAITS
 
     def problem(self, training_mode: bool) -> Problem:
         """The loss as it stands, with BatchNorm on each batch's statistics or on running ones."""
@@ -56,21 +63,33 @@ class Trainer:
 
     def train_until(self, last: int, advance: Advance) -> int | None:
         """Take steps up to number `last`. Gives the step at which the loss diverged, if it did."""
-        n = len(self._data[1])
         while self.step < last:
-            steps = range(self.step, min(last, self.step + _STEPS_BETWEEN_WAITS))
-            losses = []
-            for step in steps:
-                rng = Streams(self._seed, step).stream("training")
-                chosen = rng.integers(n, size=self._b, dtype=np.int32)
-                self._state, loss = self._update(self._state, self._data, chosen)
-                losses.append(loss)
+            steps = range(self.step, min(last, self.step + self._between_waits))
+            losses = self._take(steps)
             self.step = steps.stop
-            for step, loss in zip(steps, jax.device_get(losses), strict=True):
+            for step, loss in zip(steps, losses, strict=True):
                 if self.has_diverged(loss):
                     return step
             advance(len(steps) * self._b)
         return None
+
+    def _take(self, steps: range) -> Sequence[float]:
+        """Take these steps, and wait once for their losses."""
+        if self._scanned:
+            chosen = np.zeros((self._between_waits, self._b), np.int32)
+            chosen[: len(steps)] = [self._minibatch(step) for step in steps]
+            live = np.arange(len(chosen)) < len(steps)
+            self._state, losses = self._update(self._state, self._data, chosen, live)
+            return jax.device_get(losses)[: len(steps)]
+        losses = []
+        for step in steps:
+            self._state, loss = self._update(self._state, self._data, self._minibatch(step))
+            losses.append(loss)
+        return jax.device_get(losses)
+
+    def _minibatch(self, step: int) -> np.ndarray:
+        rng = Streams(self._seed, step).stream("training")
+        return rng.integers(len(self._data[1]), size=self._b, dtype=np.int32)
 
     @staticmethod
     def has_diverged(loss: float) -> bool:
@@ -138,6 +157,23 @@ def _update(
     (loss, statistics), gradient = jax.value_and_grad(mean_loss, has_aux=True)(state.params)
     updates, _ = sgd.update(gradient, sgd.init(state.params))  # plain SGD keeps no state
     return _State(optax.apply_updates(state.params, updates), statistics), loss
+
+
+def _updates(
+    network: Network,
+    sgd: optax.GradientTransformation,
+    state: _State,
+    data: Any,
+    chosen: jax.Array,
+    live: jax.Array,
+) -> tuple[_State, jax.Array]:
+    """A step for each `live` row of `chosen`. A mask, unlike a branch, never stops the host."""
+
+    def step(state: _State, row: tuple[jax.Array, jax.Array]) -> tuple[_State, jax.Array]:
+        moved, loss = _update(network, sgd, state, data, row[0])
+        return jax.tree.map(functools.partial(jnp.where, row[1]), moved, state), loss
+
+    return jax.lax.scan(step, state, (chosen, live))
 
 
 def _score(network: Network, state: _State, data: Any, chosen: jax.Array) -> jax.Array:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from relutail import checks
+from relutail import checks, devices
 from relutail.checks import InputError
 from relutail.sgn.gradients import Problem, is_mean_over_examples
 from relutail.sgn.protocol import BY_BATCH_SIZE, Probe, Protocol, Streams, run_protocol, sketch_for
@@ -47,11 +48,13 @@ def probe(
     """
     protocol = Protocol.checked("b", b, minibatches, directions, method)
     streams = Streams(checks.seed(seed))
-    params, data = _checked_params(params), _checked_data(data)
-    protocol.check_examples(len(jax.tree.leaves(data)[0]))
     per_example = protocol.method == "per-example"
+    if line := devices.start():
+        warnings.warn(line, stacklevel=2)
 
-    with jax.default_matmul_precision("highest"):
+    with devices.own_settings():
+        params, data = _checked_params(params), _checked_data(data)
+        protocol.check_examples(len(jax.tree.leaves(data)[0]))
         problem = _problem(loss, params, data, 16 if per_example else min(protocol.sizes))
         sketch = sketch_for(params, protocol.directions, streams)
         try:

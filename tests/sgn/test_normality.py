@@ -1,3 +1,4 @@
+import contextlib
 import math
 
 import numpy as np
@@ -6,9 +7,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
+from experiments.compile_for_card import as_on_an_accelerator
 from relutail.sgn.normality import column_statistics, normality
 
 
+@pytest.fixture(params=[contextlib.nullcontext, as_on_an_accelerator], ids=["here", "accelerator"])
+def either_sort(request):
+    with request.param():
+        yield
+
+
+@pytest.mark.usefixtures("either_sort")
 @pytest.mark.parametrize("n", [12, 1000, 5000])
 def test_both_tests_agree_with_scipy(n):
     rng = np.random.default_rng(n)
@@ -31,6 +40,7 @@ def test_gaussian_data_read_a_half_and_95_percent():
     assert found.anderson_accept == pytest.approx(0.95, abs=4 * math.sqrt(0.0475 / columns))
 
 
+@pytest.mark.usefixtures("either_sort")
 @pytest.mark.parametrize("value", [0.0, 0.1, np.inf, np.nan])
 def test_a_constant_or_infinite_column_is_never_passed(value):
     samples = np.random.default_rng(0).standard_normal((50, 3))

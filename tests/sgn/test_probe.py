@@ -1,5 +1,6 @@
 import doctest
 import math
+import os
 import subprocess
 import sys
 
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from relutail import InputError
+from relutail import InputError, devices
 from relutail.sgn import gradients, probe, protocol, user_model
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
@@ -185,6 +186,38 @@ def test_a_change_in_what_the_loss_closes_over_is_seen():
 def test_bad_arguments_are_named(change, message):
     with pytest.raises(InputError, match=message):
         probe(**{"loss": linear, "params": ONES, "data": examples()} | change)
+
+
+@pytest.mark.parametrize("method", protocol.METHODS)
+def test_the_users_strict_settings_change_nothing(method):
+    x = examples()
+    plain = probe(linear, ONES, x, 8, method=method, **SMALL)
+    x_with_nan = np.where(np.arange(N)[:, None] == 300, np.nan, x)
+    with (
+        jax.numpy_rank_promotion("raise"),
+        jax.numpy_dtype_promotion("strict"),
+        jax.transfer_guard("disallow"),
+        jax.debug_nans(True),
+        jax.debug_infs(True),
+    ):
+        strict = probe(linear, ONES, x, 8, method=method, **SMALL)
+        broken = probe(linear, ONES, x_with_nan, 8, method=method, **SMALL)
+        assert jax.config.jax_numpy_rank_promotion == "raise"
+    assert vars(strict) == vars(plain)
+    assert "not finite" in broken.notes[0]
+
+
+def test_a_forked_process_is_told_to_use_spawn(monkeypatch):
+    monkeypatch.setattr(devices, "_starting_process", lambda: os.getpid() + 1)
+    with pytest.raises(InputError, match="spawn"):
+        probe(linear, ONES, examples(), 8, **SMALL)
+
+
+def test_a_gpu_that_jax_cannot_use_is_a_warning_at_the_callers_line(monkeypatch):
+    monkeypatch.setattr(devices, "start", lambda: "An unused GPU.")
+    with pytest.warns(UserWarning, match="An unused GPU") as caught:
+        probe(linear, ONES, examples(), 8, **SMALL)
+    assert caught[0].filename == __file__
 
 
 def test_probe_needs_no_flax_and_the_command_says_how_to_install_it():

@@ -1,0 +1,105 @@
+"""The trainer's and the probe's programs for an accelerator, run on the CPU against its own."""
+
+import jax
+import numpy as np
+import pytest
+
+from experiments.compile_for_card import as_on_an_accelerator
+from relutail import devices
+from relutail.sgn import gradients, training
+from relutail.sgn.datasets import Examples
+from relutail.sgn.protocol import (
+    BY_BATCH_SIZE,
+    METHODS,
+    Protocol,
+    Streams,
+    run_protocol,
+    sketch_for,
+)
+from relutail.sgn.training import Trainer
+
+pytestmark = [
+    pytest.mark.skipif(devices.on_accelerator(), reason="the comparison needs a CPU"),
+    pytest.mark.usefixtures("quick_compilation"),
+]
+N, B = 100, 8
+slow = pytest.mark.slow
+
+
+def new_trainer(model="fc3", batch_norm=False, lr=0.01):
+    x = np.random.default_rng(0).standard_normal((N, 10, 10, 1), np.float32)
+    return Trainer(model, batch_norm, Examples(x, np.int32(x[:, 5, 5, 0] > 0), 2, ""), B, lr, 0)
+
+
+def state_of(trainer):
+    problem = trainer.problem(False)
+    return np.concatenate([np.ravel(a) for a in jax.tree.leaves((problem.loss, problem.params))])
+
+
+@pytest.mark.parametrize(
+    ("model", "batch_norm"), [("fc3", False), pytest.param("lenet", True, marks=slow)]
+)
+def test_the_trainer_takes_the_same_steps_in_few_calls(model, batch_norm, monkeypatch):
+    monkeypatch.setattr(training, "_MOST_STEPS_A_CALL", 5)
+    here, calls = new_trainer(model, batch_norm), []
+    here.train_until(12, lambda _: None)
+    with as_on_an_accelerator():
+        there = new_trainer(model, batch_norm)
+        assert there.train_until(12, calls.append) is None
+    assert calls == [5 * B, 5 * B, 2 * B] and there.step == 12
+    np.testing.assert_allclose(state_of(there), state_of(here), atol=1e-5)
+
+
+@slow
+def test_a_run_broken_within_a_call_resumes_to_the_same_bits():
+    with as_on_an_accelerator():
+        whole, broken, resumed = (new_trainer(batch_norm=True) for _ in range(3))
+        whole.train_until(60, lambda _: None)
+        broken.train_until(7, lambda _: None)
+        resumed.restore(broken.checkpoint("run"), "run", 60)
+        assert resumed.step == 7
+        resumed.train_until(60, lambda _: None)
+    np.testing.assert_array_equal(state_of(resumed), state_of(whole))
+
+
+@slow
+def test_divergence_is_found_at_the_same_step_and_never_in_a_spare_one():
+    step = new_trainer(lr=30).train_until(40, lambda _: None)
+    assert step > 0
+    with as_on_an_accelerator():
+        there = new_trainer(lr=30)
+        assert there.train_until(step, lambda _: None) is None
+        assert there.train_until(40, lambda _: None) == step
+
+
+@slow
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(("model", "batch_norm"), [("fc3", False), ("lenet", True)])
+def test_each_method_gives_the_same_probe(model, batch_norm, method):
+    training_mode = batch_norm and method == "minibatch"
+    problem, streams = new_trainer(model, batch_norm).problem(training_mode), Streams(0)
+    protocol = Protocol((3, 16), minibatches=40, directions=32, method=method)
+    arguments = problem, sketch_for(problem.params, 32, streams), protocol, streams
+    here = run_protocol(*arguments, not training_mode)
+    jax.clear_caches()  # or a branch taken while tracing would be the CPU's again
+    with as_on_an_accelerator():
+        there = run_protocol(*arguments, not training_mode)
+    assert np.isfinite(here.shapiro_p).all() and there.notes == here.notes
+    for name in *BY_BATCH_SIZE, "kurtosis", "control_shapiro_p", "control_anderson_accept":
+        np.testing.assert_allclose(getattr(there, name), getattr(here, name), atol=1e-3)
+
+
+def test_real_minibatches_are_stacked_across_groups_and_the_filling_is_dropped(monkeypatch):
+    monkeypatch.setattr(gradients, "_ACCELERATOR_EXAMPLES_A_CALL", 4 * B)
+    rng = np.random.default_rng(0)
+    loss = jax.tree_util.Partial(lambda w, x: (x @ w).mean())
+    x = rng.standard_normal((N, 5), np.float32)
+    problem, calls = gradients.Problem(loss, np.ones(5, np.float32), x), []
+    chosen = rng.integers(N, size=(10, B), dtype=np.int32)
+    arguments = problem, sketch_for(problem.params, 4, Streams(0)), 4, np.split(chosen, [7])
+    here = gradients.real_minibatches(*arguments, lambda _: None)
+    with as_on_an_accelerator():
+        there = gradients.real_minibatches(*arguments, calls.append)
+    assert calls == [4 * B, 4 * B, 2 * B]
+    np.testing.assert_allclose(there.coordinates, x[chosen].mean(axis=1), atol=1e-5)
+    np.testing.assert_allclose(there.projections, here.projections, atol=1e-5)
