@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from scipy import stats
 
+from experiments.plain_recursion import KS_LIMIT, REPLICAS, distances, plain_recursion, short_run
 from relutail.diagnosis.samples import raw_sample
 from relutail.gate.engines import direct
 from relutail.gate.engines.program import program_of
@@ -14,69 +14,15 @@ from relutail.gate.options import make_cell
 from relutail.gate.runner import run
 from relutail.gate.tasks import Parameters
 
-REPLICAS = 4000
-# The Kolmogorov-Smirnov distance has a standard error of 0.26 √(2/n) about a mean of 0.87 √(2/n).
-KS_LIMIT = (0.87 + 6 * 0.26) * np.sqrt(2 / REPLICAS)
-SAMPLERS = {
-    "normal": lambda rng, shape: rng.standard_normal(shape),
-    "uniform": lambda rng, shape: rng.uniform(-(3**0.5), 3**0.5, shape),
-    "laplace": lambda rng, shape: rng.laplace(0, 0.5**0.5, shape),
-    "student-t": lambda rng, shape: rng.standard_t(8, shape) * 0.75**0.5,
-}
-
-
-def plain_recursion(cell, start, teacher):
-    rng = np.random.default_rng(1)
-    w, velocity, total = start.copy(), 0, 0
-    for step in range(cell.steps):
-        x = SAMPLERS[cell.inputs](rng, (cell.replicas, cell.b, cell.d))
-        if cell.task == "mixture":
-            y = rng.integers(0, 2, x.shape[:2])
-            x *= np.where(y, cell.mixture_sigma1, cell.mixture_sigma0)[..., None]
-            x[..., 0] += (2 * y - 1) * cell.mixture_mean
-        else:
-            y = np.einsum("rbd,rd->rb", x, teacher)
-            y = y if cell.task == "regression" else np.maximum(y, 0)
-            y = y + cell.noise * rng.standard_normal(y.shape)
-        output = np.einsum("rbd,rd->rb", x, w)
-        gate = output > 0 if cell.algorithm == "sgd" else y > cell.theta
-        r = (output - y) * (1 if cell.task == "regression" else gate)
-        velocity = cell.momentum * velocity + np.einsum("rb,rbd->rd", r, x) / cell.b
-        w = w - cell.lr * velocity
-        total = total + (w - teacher) * (step >= cell.steps - cell.window)
-    return total / cell.window, w - teacher
-
-
-def features(average, last, start, teacher):
-    """Enough of the joint law to catch a wrong length, direction, frame or angle between them."""
-    vectors = {"average": average, "last": last, "start": start, "teacher": teacher}
-    found = {
-        f"{one}·{other}": np.einsum("rd,rd->r", vectors[one], vectors[other])
-        for one in ("average", "last")
-        for other in vectors
-    }
-    found |= {"first coordinate": last[:, 0], "last coordinate": average[:, -1]}
-    found["distance between"] = np.linalg.norm(average - last, axis=1)
-    found["neighbours"] = np.einsum("rd,rd->r", average, np.roll(average, 1, axis=0))
-    # Replicas that never moved are one value in float64, and its neighbour in float32.
-    return {name: np.round(np.arcsinh(100 * values), 2) for name, values in found.items()}
-
 
 def assert_same_law(cells):
     for replicas in run(cells, with_samples=True):
-        sample, cell = raw_sample(replicas), replicas.cell
-        start = sample["start"].values
-        teacher = sample["teacher"].values if "teacher" in sample else 0 * start
-        ours = features(sample["average"].values, sample["last"].values, start, teacher)
-        plain = features(*plain_recursion(cell, start, teacher), start, teacher)
-        for name in ours:
-            distance = stats.ks_2samp(ours[name], plain[name], method="asymp").statistic
-            assert distance < KS_LIMIT, (name, cell)
+        for name, distance in distances(replicas.cell, raw_sample(replicas)).items():
+            assert distance < KS_LIMIT, (name, replicas.cell)
 
 
 def short_cell(d, b, **options):
-    lr = (0.2 if options.get("task") == "mixture" else 0.8) * b / (b + d + 2)
-    return make_cell(d=d, b=b, replicas=REPLICAS, **{"lr": lr, "steps": 14, "window": 9} | options)
+    return make_cell(**short_run(d, b, **options))
 
 
 @pytest.mark.parametrize(
