@@ -1,7 +1,9 @@
 """Compile the sweeps for an NVIDIA card on a machine that has none, and count what they would do.
 
 It needs JAX's CUDA plugin and ptxas: the `compile-for-card` extra. The counts come from XLA's
-optimised programs and from the runner's own plan. They are not times.
+optimised programs, without autotuning, and from the runner's own plan. They are not times. They
+leave out copies between host and card, and the rare call that is repeated because a χ² draw ran
+out of attempts.
 """
 
 import re
@@ -29,6 +31,15 @@ TARGETS = {"programs": 3, "host_stops": 100, "launches": 100_000}
 NO_AUTOTUNING = {"xla_gpu_autotune_level": "0"}  # it would need the card
 # Operations that only name or regroup buffers. Every other one is counted as a launch.
 _FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "partition-id"}
+
+
+class MissingCompilerError(RuntimeError):
+    """JAX's CUDA plugin, or a tool that it calls, is not installed."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(
+            f'Compiling for a card needs {what}. In the clone: pip install ".[compile-for-card]"'
+        )
 
 
 def as_on_an_accelerator() -> AbstractContextManager:
@@ -63,7 +74,10 @@ def mesh_of(card: str) -> Mesh:
         f'platform_name: "CUDA" device_description_str: "{c["name"]}" gpu_device_info {{{device}}} '
         "runtime_version {major: 13} dnn_version_info {major: 9 minor: 12}"
     )
-    found = topologies.get_topology_desc(card, "cuda", topology="1x1x1", target_config=target)
+    try:
+        found = topologies.get_topology_desc(card, "cuda", topology="1x1x1", target_config=target)
+    except NotImplementedError as error:
+        raise MissingCompilerError("JAX's CUDA plugin") from error
     return Mesh(np.array(found.devices), ("replicas",))
 
 
@@ -90,8 +104,9 @@ def count_call(hlo: str) -> Counter:
                 inner = count(re.search(r"body=%?([\w.-]+)", line)[1])
                 total.update({key: value * int(trips[1]) for key, value in inner.items()})
             elif operation == "conditional":  # the host reads which branch to take
-                branches = re.search(r"branch_computations=\{(.*?)\}", line)[1].split(", ")
-                total.update(max((count(b.lstrip("%")) for b in branches), key=Counter.total))
+                listed = re.findall(r"(?:true|false|branch)_computations?=(\{.*?\}|[^,\s]+)", line)
+                branches = re.findall(r"[\w.-]+", " ".join(listed))
+                total.update(max(map(count, branches), key=Counter.total))
                 total["host_stops"] += 1
             elif operation == "call":
                 total.update(count(re.search(r"to_apply=%?([\w.-]+)", line)[1]))
@@ -118,5 +133,14 @@ def count_sweep(options: dict[str, Any], mesh: Mesh) -> dict[str, int]:
 
 
 def count_sweeps(card: str) -> dict[str, dict[str, int]]:
+    """Call it before JAX has started, which it then does on one CPU device."""
+    # The plugin withdraws if it looks for a card and finds none, and the plan must be for one.
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", 1)
     mesh = mesh_of(card)
-    return {name: count_sweep(paper_sweep(name, given), mesh) for name, given in SWEEPS.items()}
+    try:
+        return {name: count_sweep(paper_sweep(name, given), mesh) for name, given in SWEEPS.items()}
+    except jax.errors.JaxRuntimeError as error:
+        if re.search("ptxas|libdevice|PTX compil", str(error)):
+            raise MissingCompilerError("ptxas and libdevice") from error
+        raise

@@ -3,10 +3,12 @@
 import jax
 import numpy as np
 import pytest
+from jax.sharding import NamedSharding, PartitionSpec
 
+from experiments import compile_for_card
 from experiments.compile_for_card import as_on_an_accelerator
 from relutail import devices
-from relutail.sgn import gradients, training
+from relutail.sgn import gradients, normality, protocol, training
 from relutail.sgn.datasets import Examples
 from relutail.sgn.protocol import (
     BY_BATCH_SIZE,
@@ -78,8 +80,8 @@ def test_divergence_is_found_at_the_same_step_and_never_in_a_spare_one():
 def test_each_method_gives_the_same_probe(model, batch_norm, method):
     training_mode = batch_norm and method == "minibatch"
     problem, streams = new_trainer(model, batch_norm).problem(training_mode), Streams(0)
-    protocol = Protocol((3, 16), minibatches=40, directions=32, method=method)
-    arguments = problem, sketch_for(problem.params, 32, streams), protocol, streams
+    asked = Protocol((3, 16), minibatches=40, directions=32, method=method)
+    arguments = problem, sketch_for(problem.params, 32, streams), asked, streams
     here = run_protocol(*arguments, not training_mode)
     jax.clear_caches()  # or a branch taken while tracing would be the CPU's again
     with as_on_an_accelerator():
@@ -103,3 +105,44 @@ def test_real_minibatches_are_stacked_across_groups_and_the_filling_is_dropped(m
     assert calls == [4 * B, 4 * B, 2 * B]
     np.testing.assert_allclose(there.coordinates, x[chosen].mean(axis=1), atol=1e-5)
     np.testing.assert_allclose(there.projections, here.projections, atol=1e-5)
+
+
+@slow
+def test_no_program_for_an_h100_stops_the_host(monkeypatch):
+    try:
+        card = NamedSharding(compile_for_card.mesh_of("h100"), PartitionSpec())
+    except compile_for_card.MissingCompilerError:
+        pytest.skip("needs the compile-for-card extra, and JAX_PLATFORMS=cpu")
+    counts = {}
+
+    def on_card(leaf):
+        is_array = isinstance(leaf, jax.Array | np.ndarray)
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=card) if is_array else leaf
+
+    def watch(owner, name):
+        program = getattr(owner, name)
+
+        def compile_and_run(*arguments):
+            if name not in counts:
+                lowered = program.lower(*jax.tree.map(on_card, arguments))
+                optimised = lowered.compile(compile_for_card.NO_AUTOTUNING).as_text()
+                counts[name] = compile_for_card.count_call(optimised)
+            return program(*arguments)
+
+        monkeypatch.setattr(owner, name, compile_and_run)
+
+    with as_on_an_accelerator(), devices.own_settings():
+        trainer = new_trainer("lenet", batch_norm=True)
+        watched = [(trainer, "_update"), (trainer, "_score"), (protocol, "_centre")]
+        watched += [(gradients, name) for name in ("_fill", "_means", "_batch_gradients")]
+        watched += [(normality, "_statistics_of_columns")]
+        for owner, name in watched:
+            watch(owner, name)
+        trainer.train_until(1, lambda _: None)
+        trainer.evaluate()
+        problem = trainer.problem(False)
+        sketch = sketch_for(problem.params, 32, Streams(0))
+        for method in METHODS:
+            run_protocol(problem, sketch, Protocol((3,), 40, 32, method), Streams(0), True)
+    assert len(counts) == len(watched)
+    assert all(count["launches"] and not count["host_stops"] for count in counts.values())
