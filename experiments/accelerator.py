@@ -9,7 +9,6 @@ The exit status is 1 if a check fails or a target is missed, and 2 if it could n
 import argparse
 import json
 import multiprocessing
-import os
 import sys
 import time
 from collections.abc import Callable
@@ -66,7 +65,6 @@ def trial(parts: dict[str, Part], small: bool) -> int:
     print(description)
     if not has_card:
         print("There is no card. This is a scaled-down rehearsal, and says nothing of a GPU.")
-        os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # else compiling is most of its time
     failed = []
     for name, part in parts.items():
         print(f"\n== {name} (at {time.perf_counter() - began:.0f} s)", flush=True)

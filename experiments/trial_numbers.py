@@ -21,10 +21,10 @@ _DEFAULTS = {"inputs": "normal", "momentum": 0, "theta": 0, "noise": 0}
 _DEFAULTS |= {"mixture_mean": 1, "mixture_sigma0": 2, "mixture_sigma1": 1}
 # The reduced engine draws small and large batches in different ways.
 _SIZES = ("reduced", 3), ("reduced", 70), ("direct", 3)
-_REHEARSED = slice(1, None, 5)
+_REHEARSED = slice(7, None, 13)  # one case on each engine, and one of them without a teacher
 # Round-off can flip a gate, and that replica then goes its own way.
 _ROUND_OFF, _MOST_APART = 1e-3, 0.01
-_AT_ONCE = 4  # most of a case's time is compilation, on one core
+_AT_ONCE = 8  # most of a case's time is compilation, on one core
 
 
 def same_numbers(small: bool) -> bool:
@@ -73,7 +73,6 @@ def _cases() -> list[dict[str, Any]]:
 
 def _use_cpu() -> None:
     jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_disable_most_optimizations", True)  # they take longer than these runs
 
 
 def _compute(cases: list[dict[str, Any]]) -> tuple[list[xr.Dataset], dict[str, np.ndarray]]:

@@ -53,7 +53,7 @@ def sweeps(small: bool) -> bool:
     runs = {}
     for name, options in SWEEPS.items():
         if small:
-            options = options | _SMALL_SWEEPS[name] | {"steps": _SMALL_STEPS}
+            options = options | _SMALL_SWEEPS[name] | {"steps": _SMALL_STEPS, "algorithm": "sgd"}
         with tempfile.TemporaryDirectory() as cache:
             sweep = partial(_in_new_process, name, options, cache, saving)
             (_, cold), (cells, warm) = timed(sweep), timed(sweep)

@@ -36,8 +36,7 @@ def test_the_rehearsal_passes_and_says_that_there_is_no_card():
 @pytest.mark.slow
 def test_the_trial_carries_on_past_a_part_that_crashes_or_fails(capfd):
     parts = {"crashes": len, "fails": operator.not_, "passes": bool}
-    with mock.patch.dict(os.environ):
-        assert accelerator.trial(parts, small=True) == 1
+    assert accelerator.trial(parts, small=True) == 1
     assert "FAILED: crashes, fails." in capfd.readouterr().out
 
 
