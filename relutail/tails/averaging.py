@@ -1,8 +1,14 @@
 """The `auto` estimate: a Bayesian average over laws, and over how far down each one holds.
 
-The profile is a law's curve, plus a departure that fades towards the largest values, plus noise.
-All three are Gaussian, so every pairing of curve and departure has its evidence and its estimate
-of log α in closed form.
+The sample enters only as its profile y: the log of the local index in each bin (see `profile`).
+A model pairs a curve, which is one grid point of one law (see `curves`), with a departure, which
+is a way for the body of the sample to leave that law while the largest values follow it:
+
+    y = curve + departure + noise,    curve = mean + u s + v t,    log α = log α₀ + u p + v q.
+
+The standard normal u and v move the law's parameters about the grid point, along its tangents s
+and t. All terms are Gaussian, so each model's evidence and posterior of log α have closed forms.
+The priors were chosen on the `DESIGN` laws of `experiments/tail_laws.py`.
 """
 
 from dataclasses import dataclass
@@ -13,18 +19,26 @@ from scipy import special
 from relutail.tails import laws
 from relutail.tails.curves import Curves, over_bins
 from relutail.tails.fit import Fit, NotApplicable
-from relutail.tails.profile import Profile, measure
+from relutail.tails.profile import Profile, profile_of
 from relutail.tails.sample import Sample
 
-# A departure either fades like (share of values above)^rate, or is absent above some threshold.
-# These map each choice to its prior weight.
+# The prior weights of the kinds of departure: none, one that fades like (share of values
+# above)^rate, and each of the two that are absent above some threshold.
+_NO_DEPARTURE, _FADING, _THRESHOLD = 1.0, 0.8, 0.4
+# A fading departure's rates and sizes, each with its prior weight.
 _RATES = {0.3: 0.5, 0.6: 1.0, 1.0: 1.2, 2.0: 0.7}
 _SIZES = {0.08: 1.0, 0.3: 1.3, 1.0: 0.4}  # in the log of the local index, at the median
-_NO_DEPARTURE, _FADING, _THRESHOLD = 1.0, 0.8, 0.4
+_FADING_LENGTH = 2  # the distance along `Profile.position` over which it changes
+# The standard deviations of the terms of `_rough_body` and `_kinked_body`.
+_WALK, _BUMPS, _JUMP, _TURN, _SLOPE_WALK = 0.3, 0.06, 0.2, 0.6, 0.3
+_CLOSE = 0.1  # the law is said to hold where the departure's standard deviation is less
 # The true law may be a near neighbour of those tried, so the interval gives the runners-up more
 # than their share, and allows for a bias that the sample is too small to show.
-_TEMPERING = 0.8
-_UNSEEN_BIAS_EXACT, _UNSEEN_BIAS = 0.013, 0.025  # in log α, at 10,000 values
+_TEMPERING = 0.8  # the power to which the models' weights are raised
+_UNSEEN_BIAS_EXACT, _UNSEEN_BIAS = 0.013, 0.025  # in log α, without and with a departure
+_UNSEEN_AT, _UNSEEN_DECAY = 10_000, 0.7  # those are at this n; their squares fall as n^−decay
+# Models whose log weight is this far below the best are left out of a sum, and of a quantile.
+_NEGLIGIBLE_IN_SUM, _NEGLIGIBLE_IN_QUANTILE = 20, 10
 
 
 @dataclass(frozen=True)
@@ -53,11 +67,12 @@ def as_fit(sample: Sample, found: Average) -> Fit:
 
 def average(sample: Sample, k: int | None = None) -> Average | None:
     """From the `k` largest magnitudes, or all. None if there are too few distinct values."""
-    profile = measure(sample, k)
+    profile = profile_of(sample, k)
     return None if profile is None else _average(profile)
 
 
 def _average(profile: Profile) -> Average:
+    """Arrays over models have the shape (departures, curves)."""
     curves = over_bins(profile.size, tuple(profile.ranks))
     departures, log_prior = _departures(profile)
     log_evidence, shift, variance = _posteriors(profile, curves, departures)
@@ -65,22 +80,23 @@ def _average(profile: Profile) -> Average:
     log_weight[1:] += np.log([law.prior_if_inexact for law in laws.LAWS])[curves.law]
     log_alpha = curves.log_alpha + np.einsum("idc,ci->dc", shift, curves.alpha_tangents)
     unseen = np.append(_UNSEEN_BIAS_EXACT, np.full(len(departures) - 1, _UNSEEN_BIAS))
-    variance += unseen[:, None] ** 2 * (profile.ranks[-1] / 10_000) ** -0.7
+    variance += unseen[:, None] ** 2 * (profile.ranks[-1] / _UNSEEN_AT) ** -_UNSEEN_DECAY
 
     power = curves.law < len(laws.POWER_TAILED)
     for_power, for_rivals = (np.where(side, log_weight, -np.inf) for side in (power, ~power))
     (alpha,) = np.exp(_quantiles([0.5], for_power, log_alpha, variance))
     low, high = np.exp(_quantiles([0.025, 0.975], for_power * _TEMPERING, log_alpha, variance))
 
+    # The likeliest model with a power tail is drawn as far as it holds: Δ log x = Δ depth / index.
     departure, best = np.unravel_index(np.argmax(for_power), for_power.shape)
-    bins = max(1, int(np.sum(np.diagonal(departures[departure]) < 0.1**2)))
+    bins = max(1, int(np.sum(np.diagonal(departures[departure]) < _CLOSE**2)))
     rise = -np.diff(profile.depth)[:bins][::-1]
     index = np.exp(curves.mean[best] + shift[:, departure, best] @ curves.tangents[best])
     return Average(
         alpha=float(alpha),
         alpha_low=float(min(low, alpha)),
         alpha_high=float(max(high, alpha)),
-        log_odds=_total(for_power) - _total(for_rivals),
+        log_odds=_log_sum(for_power) - _log_sum(for_rivals),
         rival=laws.LAWS[curves.law[np.argmax(for_rivals.max(axis=0))]].name,
         has_outliers=profile.has_outliers,
         holds_to=int(profile.ranks[bins]),
@@ -91,10 +107,15 @@ def _average(profile: Profile) -> Average:
 def _posteriors(
     profile: Profile, curves: Curves, departures: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each departure and curve: the log evidence, the posterior mean of the curve's two
-    tangent coordinates, and the posterior variance of log α."""
+    """For each model: the log evidence, the posterior mean of (u, v), and the variance of log α.
+
+    This is Bayesian linear regression of r = y − mean on s and t. With C the covariance of
+    departure + noise, write ab for aᵀC⁻¹b. Then (u, v) has the precision P = I + [ss st; st tt], so
+
+        E (u, v) = P⁻¹ (sr, tr),    Var log α = (p, q) P⁻¹ (p, q)ᵀ,
+        log evidence = −(log det C + log det P + rr − sr E u − tr E v) / 2 + a constant.
+    """
     factor = np.linalg.cholesky(departures + profile.covariance())
-    # The residual r and the tangents s and t; then all their products, once whitened.
     vectors = np.array([(profile.log_index - curves.mean).T, *curves.tangents.transpose(1, 2, 0)])
     products = np.empty((3, 3, len(departures), len(curves.law)))
     for place, whiten in enumerate(np.linalg.inv(factor)):
@@ -102,11 +123,11 @@ def _posteriors(
         for i in range(3):
             products[i, i:, place] = np.einsum("bc,jbc->jc", white[i], white[i:])
     (rr, sr, tr), (_, ss, st), (_, _, tt) = products
-    ss, tt = ss + 1, tt + 1
+    ss, tt = ss + 1, tt + 1  # now the diagonal of P
     determinant = ss * tt - st**2
     u, v = (tt * sr - st * tr) / determinant, (ss * tr - st * sr) / determinant
-    log_volume = np.log(np.diagonal(factor, axis1=1, axis2=2)).sum(axis=1, keepdims=True)
-    log_evidence = -log_volume - (rr - u * sr - v * tr + np.log(determinant)) / 2
+    half_log_det = np.log(np.diagonal(factor, axis1=1, axis2=2)).sum(axis=1, keepdims=True)
+    log_evidence = -half_log_det - (rr - u * sr - v * tr + np.log(determinant)) / 2
     p, q = curves.alpha_tangents.T
     return log_evidence, np.stack([u, v]), (p**2 * tt - 2 * p * q * st + q**2 * ss) / determinant
 
@@ -116,19 +137,19 @@ def _departures(profile: Profile) -> tuple[np.ndarray, np.ndarray]:
 
     The first is no departure at all.
     """
-    at = profile.log_odds
-    gaps = np.abs(np.subtract.outer(at, at)) / 2
-    wander = (1 + (1 + gaps) * np.exp(-gaps)) / 2  # half a constant, half a Matérn process
-    covariances, priors = [0 * wander], [_NO_DEPARTURE]
+    at = profile.position
+    gaps = np.abs(np.subtract.outer(at, at)) / _FADING_LENGTH
+    correlation = (1 + (1 + gaps) * np.exp(-gaps)) / 2  # half a constant, half a Matérn 3/2 kernel
+    covariances, priors = [0 * correlation], [_NO_DEPARTURE]
     for rate, rate_prior in _RATES.items():
-        fade = (2 * special.expit(at)) ** rate
+        fade = (2 * special.expit(at)) ** rate  # 1 at the median
         for size, size_prior in _SIZES.items():
-            covariances.append(size**2 * np.outer(fade, fade) * wander)
+            covariances.append(size**2 * np.outer(fade, fade) * correlation)
             share = rate_prior / sum(_RATES.values()) * size_prior / sum(_SIZES.values())
             priors.append(_FADING * share)
     for body, thresholds in (
-        (_rough_body, at[-3:1:-3]),
-        (_kinked_body, at[-3 : len(at) // 3 : -1]),
+        (_rough_body, at[-3:1:-3]),  # from every third bin
+        (_kinked_body, at[-3 : len(at) // 3 : -1]),  # from every bin but the top third
     ):
         covariances += [body(np.maximum(at - threshold, 0)) for threshold in thresholds]
         priors += [_THRESHOLD / len(thresholds) for _ in thresholds]
@@ -136,26 +157,29 @@ def _departures(profile: Profile) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _rough_body(beyond: np.ndarray) -> np.ndarray:
-    """A random walk from the threshold, with bumps. `beyond` is the distance past it."""
-    return 0.3**2 * np.minimum.outer(beyond, beyond) + 0.06**2 * np.diag(beyond > 0)
+    """The covariance of a random walk with bumps, at the distances `beyond` the threshold."""
+    return _WALK**2 * np.minimum.outer(beyond, beyond) + _BUMPS**2 * np.diag(beyond > 0)
 
 
 def _kinked_body(beyond: np.ndarray) -> np.ndarray:
-    """A small jump and a turn at the threshold, and then a slope that walks at random."""
+    """Likewise for a jump and a turn at the threshold, and then a slope that walks at random."""
     near, far = np.minimum.outer(beyond, beyond), np.maximum.outer(beyond, beyond)
-    return 0.2**2 * (near > 0) + 0.6**2 * near * far + 0.3**2 * near**2 * (3 * far - near) / 6
+    integrated_walk = _SLOPE_WALK**2 * near**2 * (3 * far - near) / 6
+    return _JUMP**2 * (near > 0) + _TURN**2 * near * far + integrated_walk
 
 
-def _total(log_weight: np.ndarray) -> float:
+def _log_sum(log_weight: np.ndarray) -> float:
     top = log_weight.max()
-    return float(top + np.log(np.exp(log_weight[log_weight > top - 20] - top).sum()))
+    return float(
+        top + np.log(np.exp(log_weight[log_weight > top - _NEGLIGIBLE_IN_SUM] - top).sum())
+    )
 
 
 def _quantiles(
     levels: list[float], log_weight: np.ndarray, mean: np.ndarray, variance: np.ndarray
 ) -> np.ndarray:
     """Quantiles of a mixture of normal laws, by Newton's method kept inside a bracket."""
-    kept = log_weight > log_weight.max() - 10
+    kept = log_weight > log_weight.max() - _NEGLIGIBLE_IN_QUANTILE
     weight = np.exp(log_weight[kept] - log_weight.max())
     weight, mean, spread = weight / weight.sum(), mean[kept], np.sqrt(variance[kept])
     low = np.full(len(levels), (mean - 3 * spread).min())

@@ -46,12 +46,12 @@ def _of_law(law: Law, power_tail: bool, depth: np.ndarray) -> tuple[np.ndarray, 
     run = -np.diff(np.array(law.log_quantile(depth, *grids), ndmin=3))
     mean = np.zeros((*run.shape[:2], len(depth)))
     mean[..., :-1] = np.log(-np.diff(depth) / np.maximum(run, 1e-300))
-    if law.tied and power_tail:
+    if law.fixed_power and power_tail:
         mean[..., -1:] = np.log(grids[0])
     tangents = np.zeros((*mean.shape[:2], 2, len(depth)))
     for axis in range(len(grids)):
         tangents[:, :, axis] = _CELL_SPREAD * np.gradient(mean, axis=axis)
-    if not law.tied:
+    if not law.fixed_power:
         mean += np.log(_USUAL_ALPHA)
         tangents[:, :, 1] = _ALPHA_SPREAD if power_tail else _RIVAL_SPREAD
     return mean.reshape(-1, len(depth)), tangents.reshape(-1, 2, len(depth))

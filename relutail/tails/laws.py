@@ -20,15 +20,16 @@ Array = np.ndarray
 class Law:
     """`log_quantile(h, *grids)` broadcasts over the grids.
 
-    A law that is not `tied` has at most one grid and may be raised to any power; if it has a power
-    tail, its log-quantile has slope 1 far out. If a `tied` law has one, its first parameter is α.
+    Unless `fixed_power`, a law stands for every power Xᶜ of its variable and has at most one grid;
+    if it has a power tail, its log-quantile has slope 1 far out. With `fixed_power` and a power
+    tail, its first parameter is α.
     """
 
     name: str
     prior: float
     log_quantile: Callable[..., Array]
     grids: tuple[Array, ...] = ()
-    tied: bool = False
+    fixed_power: bool = False
     prior_if_inexact: float = 1.0  # a factor, where the body departs from the law
 
 

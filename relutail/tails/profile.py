@@ -1,7 +1,9 @@
-"""The local index: the slope of the log-log survival curve between some forty ranks.
+"""A sample's profile: its log-log survival curve, reduced to the slopes in some forty bins.
 
-By Rényi's representation the slopes are independent, with a known noise, whatever the law. They
-hold nearly all that the sample says about its tail, so nothing after this depends on its size.
+The depth of a value x is h = −log P(X > x), and the local index is dh / d log x: for a Pareto law
+it is α everywhere. By Rényi's representation the bins' slopes are independent, with a known noise,
+whatever the law. They hold nearly all that the sample says about its tail, so nothing after this
+depends on its size.
 """
 
 import math
@@ -12,11 +14,16 @@ from scipy import special
 
 from relutail.tails.sample import FEWEST_CUTS, FEWEST_VALUES, Sample
 
-_SMALLEST_BIN = 3
-_BIN_GROWTH = 0.33  # in the log-odds of the rank
-_DEEPEST = 0.95
-# No law fits to better than this, however large the sample.
-_NOISE_FLOOR = 0.003
+_SMALLEST_BIN = 3  # values
+_BIN_GROWTH = 0.33  # a bin's width, in the log-odds of its rank
+_SHARE_USED = 0.95  # of the values, from the largest down
+_NOISE_FLOOR = 0.003  # no law fits to better than this, however large the sample
+_OUTLIER_GAP = 2.5  # in the log of the local index: a factor of 12
+# The prior of `_trend`: its spread, the rank at which that is halved, and 2 × (its length scale)².
+_TREND_SPREAD, _HALF_SPREAD_RANK, _TREND_SMOOTHNESS = 0.7, 30, 12
+_LEVEL_VARIANCE = 100  # so large that the profile may have any level
+_BUMP_VARIANCE = 0.003  # what a bin may stray from a smooth curve, beyond its own noise
+_STEEPEST_TREND = 4
 
 
 @dataclass(frozen=True)
@@ -35,50 +42,57 @@ class Profile:
         return expected_depth(self.size, self.ranks)
 
     @property
-    def log_odds(self) -> np.ndarray:
-        """The log-odds of the share of values above the middle of each bin."""
+    def position(self) -> np.ndarray:
+        """t = log(p / (1 − p)), where p is the share of values above the middle of each bin."""
         return -np.log(np.expm1((self.depth[:-1] + self.depth[1:]) / 2))
 
     @property
     def has_outliers(self) -> bool:
-        """Whether the top bin is over 12 times as stretched as the next: chance never does that."""
-        return bool(self.log_index[0] < np.median(self.log_index[1:4]) - 2.5)
+        """Whether the top bin is more stretched, against the next three, than chance allows."""
+        return bool(self.log_index[0] < np.median(self.log_index[1:4]) - _OUTLIER_GAP)
 
     def covariance(self) -> np.ndarray:
         """The noise of `log_index` about a law's curve, read at the expected depths.
 
-        Where the curve slopes, the error of the depths adds to the bins' own noise.
+        A bin's own error εⱼ means that its true width wⱼ in depth is off by −wⱼεⱼ, which moves all
+        the bins above it. If the curve has the trend gᵢ, and the last edge's depth the error δ,
+
+            errorᵢ = εᵢ + gᵢ (δ − wᵢεᵢ / 2 − Σ_{j > i} wⱼεⱼ).
         """
         width = -np.diff(self.depth)
         below = np.triu(np.ones((len(width), len(width))), 1) + np.eye(len(width)) / 2
-        slope = self._slope()
-        mixing = np.eye(len(width)) - slope[:, None] * below * width
-        deepest = special.polygamma(1, [self.ranks[-1] + 1, self.size + 1]) @ [1, -1]
-        covariance = (mixing * self.variance) @ mixing.T + deepest * np.outer(slope, slope)
+        trend = self._trend()
+        mixing = np.eye(len(width)) - trend[:, None] * below * width
+        edge_variance = special.polygamma(1, [self.ranks[-1] + 1, self.size + 1]) @ [1, -1]
+        covariance = (mixing * self.variance) @ mixing.T + edge_variance * np.outer(trend, trend)
         # Small counts are not a continuous law rounded: the two differ by the square of the gap.
         return covariance + np.diag(_NOISE_FLOOR**2 + self.coarseness**4)
 
-    def _slope(self) -> np.ndarray:
-        """d log_index / d depth: the posterior mean of a smooth slope, whose integral is seen.
+    def _trend(self) -> np.ndarray:
+        """d log_index / d depth, by Gaussian-process regression.
 
-        It shrinks to 0 among the top few dozen values. A slope fitted to their noise would
-        shrink their variance just when they stray.
+        The derivative f along t has the prior N(0, K), and we see y = level + L f + noise, where L
+        integrates. So E[f | y] = K Lᵀ Cov(y)⁻¹ y. The prior shrinks to 0 among the top few dozen
+        values: a trend fitted to their noise would shrink their variance just when they stray.
         """
-        at = self.log_odds
-        size = 0.7 * self.ranks[1:] / (self.ranks[1:] + 30)
-        prior = np.outer(size, size) * np.exp(-(np.subtract.outer(at, at) ** 2) / 12)
-        integral = (np.tri(len(at)) - np.eye(len(at)) / 2) * np.gradient(at)
-        any_level, roughness = 100, 0.003
-        seen = integral @ prior @ integral.T + any_level + np.diag(self.variance + roughness)
-        by_log_odds = prior @ integral.T @ np.linalg.solve(seen, self.log_index)
-        return -np.clip(by_log_odds, -4, 4) * (1 + np.exp(at))
+        t = self.position
+        spread = _TREND_SPREAD * self.ranks[1:] / (self.ranks[1:] + _HALF_SPREAD_RANK)
+        correlation = np.exp(-(np.subtract.outer(t, t) ** 2) / _TREND_SMOOTHNESS)
+        prior = np.outer(spread, spread) * correlation
+        integral = (np.tri(len(t)) - np.eye(len(t)) / 2) * np.gradient(t)
+        noise = np.diag(self.variance + _BUMP_VARIANCE)
+        seen = integral @ prior @ integral.T + _LEVEL_VARIANCE + noise
+        along_t = prior @ integral.T @ np.linalg.solve(seen, self.log_index)
+        dt_by_depth = -(1 + np.exp(t))
+        return np.clip(along_t, -_STEEPEST_TREND, _STEEPEST_TREND) * dt_by_depth
 
 
 def expected_depth(size: int, ranks: np.ndarray) -> np.ndarray:
+    """The mean depth of the value that has r of n above it: Σ 1/j over r < j ≤ n."""
     return special.digamma(size + 1) - special.digamma(ranks + 1)
 
 
-def measure(sample: Sample, k: int | None = None) -> Profile | None:
+def profile_of(sample: Sample, k: int | None = None) -> Profile | None:
     """The profile of the `k` largest magnitudes, or of nearly all. No edge splits a tie.
 
     None if there are too few distinct values.
@@ -86,9 +100,9 @@ def measure(sample: Sample, k: int | None = None) -> Profile | None:
     size = len(sample.magnitudes)
     if size - sample.clipped < FEWEST_VALUES or len(sample.cuts) == 0:
         return None
-    deepest = _DEEPEST * size if k is None else k
+    last_rank = _SHARE_USED * size if k is None else k
     ranks = [0 if sample.cuts[0] == 1 else sample.cuts[0]]  # the largest value, unless it is tied
-    while ranks[-1] < deepest:
+    while ranks[-1] < last_rank:
         share = (ranks[-1] + 1) / (size + 1)
         wanted = size * special.expit(special.logit(share) + _BIN_GROWTH)
         place = np.searchsorted(sample.cuts, math.ceil(max(wanted, ranks[-1] + _SMALLEST_BIN)))
@@ -100,7 +114,9 @@ def measure(sample: Sample, k: int | None = None) -> Profile | None:
     edges = np.array(ranks)
     rise = -np.diff(expected_depth(size, edges))
     run = -np.diff(np.where(edges == 0, 0.0, sample.log_threshold(np.maximum(edges, 1))))
-    # The run is a weighted sum of exponentials: very nearly a gamma variable of this shape.
+    # Over a bin's ranks j, rise = Σ 1/j and run = Σ Eⱼ / (j × index), with Eⱼ standard exponential.
+    # That is very nearly a gamma variable of shape m = rise² / Σ 1/j², whose log has the mean
+    # log(rise / index) + ψ(m) − log m and the variance ψ′(m).
     shape = rise**2 / -np.diff(special.polygamma(1, edges + 1))
     log_index = np.log(rise / run) + special.digamma(shape) - np.log(shape)
     coarseness = np.minimum(sample.coarseness(edges[1:]), 1)

@@ -6,31 +6,42 @@ import math
 from relutail.gate.options import Cell
 from relutail.gate.tasks import TASKS
 
+_FEWEST_RELAXATIONS = 5.0  # a relaxation time is 1/|λ| steps
+_CLIMB_MARGIN = 2.5  # on the time of a climb at the mean speed
+
 
 def label_bias(
     cell: Cell, lyapunov: float, teacher_norm: float, log_radius: float, alpha: float
 ) -> float:
     """An allowance for the relative bias of Hill's `alpha`, taken above ‖e‖ = exp(`log_radius`).
 
-    Far out, log ‖e‖ is a random walk with drift λ, and α is proportional to that drift. Nearer in,
-    label noise adds an outward drift ∝ 1/‖e‖², and a ReLU teacher an inward one ∝ 1/‖e‖.
+    Far out, log R = log ‖e‖ is a random walk with drift λ and variance D a step, so α ≈ 2|λ|/D, and
+    a further drift δ changes α by the share δ/|λ|. Nearer in, the labels add two such drifts:
+
+        outward = (η/R)² (d + α − 1) s² / 2b,    inward = η ‖w*‖ / 2πR.
+
+    The first is Itô's term for noise of variance η²s²/b in each coordinate, where s² is the labels'
+    part of the mean squared residual; the d + α − 1 is approximate. The second is for SGD on a ReLU
+    teacher, which shrinks the residuals. That pushes out by η‖w*‖/2πR through the mean step, and
+    pulls in by ηd/b times as much through its variance; at large d, heavy tails need ηd/b ≈ 2.
     """
-    lr, gated, inverse = (
-        cell.lr / (1 - cell.momentum),
-        TASKS[cell.task].gated,
-        math.exp(-log_radius),
-    )
+    lr = cell.lr / (1 - cell.momentum)  # momentum adds up to this step size
+    gated, inverse_radius = TASKS[cell.task].gated, math.exp(-log_radius)
+    # Half the gates are open, and there the residual holds the noise and min(w* · x, 0).
     label_variance = (cell.noise**2 + teacher_norm**2 / 2) / 2 if gated else cell.noise**2
-    outward = (lr * inverse) ** 2 * (cell.d + alpha - 1) * label_variance / (2 * cell.b)
-    inward = lr * teacher_norm * inverse / (2 * math.pi) if gated else 0.0
-    outward *= alpha / (alpha + 2)  # the mean over what lies beyond the radius
+    outward = (lr * inverse_radius) ** 2 * (cell.d + alpha - 1) * label_variance / (2 * cell.b)
+    inward = lr * teacher_norm * inverse_radius / (2 * math.pi) if gated else 0.0
+    # Over a Pareto tail beyond R, the mean of 1/‖e‖ᵏ is α/(α + k) times its value at R.
+    outward *= alpha / (alpha + 2)
     inward *= alpha / (alpha + 1) if cell.algorithm == "sgd" else 0.0
+    # Half the smaller drift is added back, so the allowance is not 0 where the two cancel.
     return (abs(inward - outward) + min(inward, outward) / 2) / abs(lyapunov)
 
 
 def settling_steps(lyapunov: float, log_height: float, alpha: float) -> float:
     """The steps that the tail needs to fill up to `log_height` above the median of log ‖e‖.
 
-    The rare paths that make the tail climb at the speed |λ| at which the others fall.
+    The rare paths that make the tail climb at the speed |λ| at which the others fall, and end
+    on average 1/α above that height: they take (`log_height` + 1/α) / |λ| steps.
     """
-    return max(5.0, 2.5 * (log_height + 1 / alpha)) / abs(lyapunov)
+    return max(_FEWEST_RELAXATIONS, _CLIMB_MARGIN * (log_height + 1 / alpha)) / abs(lyapunov)

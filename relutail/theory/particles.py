@@ -22,7 +22,7 @@ _TIME_BATCHES = 20
 _MOST_CONCENTRATION = 0.01
 
 
-class Estimate(NamedTuple):
+class WithError(NamedTuple):
     value: float
     error: float  # one standard error
 
@@ -46,10 +46,10 @@ class Population:
         self.batches: Batches = source(cell, teacher_norm, self.steps)
         self.growth = cache(self._growth)
 
-    def lyapunov(self) -> Estimate:
-        return Estimate(*self.growth(self.cell.lr, 0.0, False)[:2])
+    def lyapunov(self) -> WithError:
+        return WithError(*self.growth(self.cell.lr, 0.0, False)[:2])
 
-    def index(self) -> Estimate | float:
+    def index(self) -> WithError | float:
         """α for a negative Lyapunov exponent, or just a lower bound where it is out of reach."""
         lr = self.cell.lr
         # Beyond a quarter of the inputs' own index, the weights have no variance.
@@ -67,7 +67,7 @@ class Population:
                 return s
         return 0.0
 
-    def lr_where_growth_stops(self, s: float, guess: float) -> Estimate:
+    def lr_where_growth_stops(self, s: float, guess: float) -> WithError:
         """The step size at which k(s) = 1: s = 2 for infinite variance, and 0 for divergence."""
 
         def growth(lr: float, pilot: bool) -> Growth:
@@ -81,7 +81,7 @@ class Population:
                 low *= 2
             else:
                 return _root(growth, low, 2 * low, 0.05)[0]
-        return Estimate(math.nan, math.nan)
+        return WithError(math.nan, math.nan)
 
     def _growth(self, lr: float, s: float, pilot: bool) -> Growth:
         """The state is the velocity v and the slow part q = e − v β / (1 − β) of the error."""
@@ -147,7 +147,7 @@ class Population:
 
 def _root(
     growth: Callable[[float, bool], Growth], low: float, high: float, width: float
-) -> tuple[Estimate, bool]:
+) -> tuple[WithError, bool]:
     """A small pilot population finds the root and the slope; the full one corrects it."""
 
     def pilot(x: float) -> float:
@@ -162,7 +162,7 @@ def _root(
         x = max(x - correction, x / 4)
         if abs(correction) < width * high / 4:
             break
-    return Estimate(float(x), float(abs(full.error / slope))), full.reliable and slope > 0
+    return WithError(float(x), float(abs(full.error / slope))), full.reliable and slope > 0
 
 
 def _resample(weight: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -11,7 +11,7 @@ from relutail.gate.inputs import input_law
 from relutail.gate.options import Cell
 from relutail.gate.tasks import RULES, TASKS
 from relutail.theory.batches import gated_by_label
-from relutail.theory.particles import Estimate, Population
+from relutail.theory.particles import Population, WithError
 from relutail.theory.quadrature import LARGEST_INDEX, Multiplier
 
 _LARGEST_SAMPLED_BATCH = 20_000  # b × d, for inputs that are not normal
@@ -122,7 +122,7 @@ def _by_particles(cell: Cell, lr_guess: float | None) -> dict[str, Any]:
         notes.append("The Lyapunov exponent is within two standard errors of 0: it may diverge.")
     elif estimates["lyapunov"].value > 0:
         notes.append(_DIVERGES)
-    elif isinstance(index := population.index(), Estimate):
+    elif isinstance(index := population.index(), WithError):
         estimates["alpha"] = index
     else:
         found["alpha_above"] = index

@@ -6,7 +6,7 @@ import pytest
 from experiments import tail_accuracy, tail_laws
 from experiments.tail_laws import LIGHT, STANDARD, UNKNOWN, Case
 from relutail import estimate
-from relutail.tails.profile import measure
+from relutail.tails.profile import profile_of
 from relutail.tails.sample import prepare
 
 
@@ -22,7 +22,7 @@ def least_share(target, count):
 
 def test_the_profile_is_unbiased_and_has_the_noise_that_it_claims():
     rng, repeats = np.random.default_rng(0), 400
-    profiles = [measure(prepare(tail_laws.pareto(2)(rng, 1000), "both")) for _ in range(repeats)]
+    profiles = [profile_of(prepare(tail_laws.pareto(2)(rng, 1000), "both")) for _ in range(repeats)]
     z = np.array([(each.log_index - np.log(2)) / np.sqrt(each.variance) for each in profiles])
     assert np.abs(z.mean(axis=0)).max() < 4 / np.sqrt(repeats)
     assert z.var() == pytest.approx(1, abs=4 * np.sqrt(3 / z.size))
@@ -32,7 +32,7 @@ def test_the_covariance_is_right_where_the_curve_slopes():
     rng, repeats = np.random.default_rng(0), 200
     misfits = []
     for _ in range(repeats):
-        profile = measure(prepare(tail_laws.shifted_pareto(1)(rng, 10_000), "both"))
+        profile = profile_of(prepare(tail_laws.shifted_pareto(1)(rng, 10_000), "both"))
         true = np.log(np.diff(profile.depth) / np.diff(np.log(100 + np.exp(profile.depth))))
         residual = profile.log_index - true
         misfits.append(residual @ np.linalg.solve(profile.covariance(), residual) / len(true))
