@@ -18,7 +18,7 @@ from jax.experimental import topologies
 from jax.sharding import Mesh
 
 from relutail.gate import blocks, plan
-from relutail.gate.sweeps import make_cells, paper_sweep
+from relutail.gate.sweeps import Sweep, paper_sweep
 
 CARDS = {
     "h100": {"name": "NVIDIA H100 80GB HBM3", "major": 9, "minor": 0, "cores": 132}
@@ -120,7 +120,7 @@ def count_call(hlo: str) -> Counter:
 def count_sweep(options: dict[str, Any], mesh: Mesh) -> dict[str, int]:
     """Over a whole sweep. The host also stops after each call, and for the state after each leg."""
     with as_on_an_accelerator():
-        groups = plan.groups_for(make_cells(options))
+        groups = plan.groups_for(Sweep(options).cells)
         programs = [blocks.compiled(group, mesh, **NO_AUTOTUNING) for group in groups]
     total: Counter = Counter(programs=len(set(map(id, programs))))
     for group, program in zip(groups, programs, strict=True):

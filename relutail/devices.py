@@ -5,6 +5,7 @@ import logging
 import os
 import pickle
 import shutil
+import signal
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -113,7 +114,7 @@ def threads() -> int:
 
 def join(coordinator: str | None, processes: int | None, process_id: int | None) -> None:
     """Join the other processes of a run; with no coordinator, those of this Slurm job."""
-    jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
+    on_sigterm = signal.getsignal(signal.SIGTERM)
     jax.distributed.initialize(
         coordinator,
         processes,
@@ -123,6 +124,7 @@ def join(coordinator: str | None, processes: int | None, process_id: int | None)
         initialization_timeout=_JOIN_SECONDS,
         heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
     )
+    signal.signal(signal.SIGTERM, on_sigterm)  # JAX's preemption service would swallow it
 
 
 def is_leader() -> bool:

@@ -1,6 +1,7 @@
 """The result format: an xarray Dataset in NetCDF-4, stamped with how it was made."""
 
 import hashlib
+import io
 import json
 import os
 import platform
@@ -8,6 +9,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+import h5netcdf
 import numpy as np
 import xarray as xr
 
@@ -40,7 +42,10 @@ def config_of(result: xr.Dataset) -> dict[str, Any]:
 def encode(result: xr.Dataset) -> bytes:
     """The bytes of a result file. Made in memory, so that HDF5 never meets a full disk."""
     sealed = result.drop_encoding().assign_attrs(checksum=_checksum(result))
-    return bytes(sealed.to_netcdf(engine="h5netcdf"))
+    buffer = io.BytesIO()
+    with h5netcdf.File(buffer, "w", decode_vlen_strings=True) as file:
+        sealed.dump_to_store(xr.backends.H5NetCDFStore(file))  # to_netcdf needs xarray 2025.8
+    return buffer.getvalue()
 
 
 def read(path: str | os.PathLike[str]) -> xr.Dataset:

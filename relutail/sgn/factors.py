@@ -38,9 +38,10 @@ def factored_gradient(
         for var in traced.jaxpr.outvars
     ]
     # Ask for the operands in place of the products, which the compiler then drops.
+    operands = [operand for product in products for operand in product.operands]
     shortened = traced.jaxpr.replace(
-        outvars=[operand for product in products for operand in product.operands],
-        debug_info=traced.jaxpr.debug_info._replace(result_paths=None),
+        outvars=operands,
+        debug_info=traced.jaxpr.debug_info._replace(result_paths=("",) * len(operands)),
     )
     values = iter(jax.core.eval_jaxpr(shortened, traced.consts))
     return [

@@ -20,12 +20,12 @@ from relutail.sgn.gradients import (
     resample,
 )
 from relutail.sgn.normality import MAX_VALUES, MIN_VALUES, normality
+from relutail.sgn.options import MAX_BATCH
 from relutail.sgn.sketch import COORDINATES, Sketch, draw_sketch
 from relutail.tails.block_sum import block_sum
 
 METHODS = ("per-example", "minibatch")
 BY_BATCH_SIZE = "shapiro_p", "anderson_accept", "flat_alpha", "flat_alpha_control"
-MAX_BATCH = 2**20
 _MAX_DIRECTIONS = 10_000
 _MAX_TABLE_ENTRIES = 2**29  # 2 GiB
 # Gradients that differ by less than this share of their size differ by float32 round-off.

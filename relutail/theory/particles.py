@@ -10,7 +10,7 @@ from functools import cache
 from typing import NamedTuple
 
 import numpy as np
-from scipy import optimize
+import scipy
 
 from relutail.gate.inputs import input_law
 from relutail.gate.options import Cell
@@ -153,7 +153,7 @@ def _root(
     def pilot(x: float) -> float:
         return growth(x, True).rate
 
-    x = low if pilot(low) >= 0 else optimize.brentq(pilot, low, high, xtol=width * high / 10)
+    x = low if pilot(low) >= 0 else scipy.optimize.brentq(pilot, low, high, xtol=width * high / 10)
     left, right = max(x - width * high, 0), x + width * high
     slope = (pilot(right) - pilot(left)) / (right - left)
     for _ in range(3):

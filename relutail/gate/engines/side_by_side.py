@@ -5,6 +5,7 @@ No loop's length depends on data, so the device never waits for the host. Arrays
 that a small batch is not padded to the largest.
 """
 
+from collections.abc import Callable
 from functools import reduce
 
 import jax
@@ -27,25 +28,41 @@ def take_stride(
     outside = reduced.Outside(draws.normal_pairs(p.key, steps, Stream.KEPT_COORDINATES), others)
     batches = plane.draw_batch(program, p, steps)
     lowest = others if batches.energy is None else jnp.minimum(others, batches.energy)
-    owner, place, table = _lay_tiles(program, p.b[:, 0], tiles)
+    sum_batch = _wishart(p) if program.form is Form.WISHART else _by_tiles(program, p, tiles)
 
     def take_step(state: reduced.State, drawn: tuple) -> tuple[reduced.State, None]:
         number, batch, outside = drawn
-        error = reduced.in_plane(state)
-        if program.form is Form.WISHART:
-            sums = plane.wishart_sums(p, batch, error)
-        else:
-            own_p, own_batch, own_error = jax.tree.map(lambda leaf: leaf[owner], (p, batch, error))
-            index = (place * program.tile)[:, None] + jnp.arange(program.tile)[:, None, None]
-            examples = plane.draw_examples(program, own_p, number, index)
-            r = plane.residuals(program, own_p, own_batch, own_error, examples)
-            by_tile = plane.example_sums(program, own_p, own_batch, examples, r)
-            sums = plane.Sums(*(_add_tiles(part, table) for part in by_tile))
+        sums = sum_batch(number, batch, state)
         moved = reduced.move(program, p, state, sums, outside, number >= clock.window_opens)
         return clock.if_live(number, moved, state), None
 
     state, _ = lax.scan(take_step, state, (numbers, batches, outside))
     return state, (lowest < 0).any(axis=0)
+
+
+def _wishart(p: Parameters) -> Callable:
+    return lambda _, batch, state: plane.wishart_sums(p, batch, reduced.in_plane(state))
+
+
+def _by_tiles(program: Program, p: Parameters, tiles: int) -> Callable:
+    owner, place, table = _lay_tiles(program, p.b[:, 0], tiles)
+    index = (place * program.tile)[:, None] + jnp.arange(program.tile)[:, None, None]
+    # Without the barrier, XLA launches a kernel at every step to work some of these out again.
+    owner, index, table, in_cell, own = lax.optimization_barrier(
+        (owner, index, table, table >= 0, jax.tree.map(lambda leaf: leaf[owner], p))
+    )
+
+    def sums(number: Array, batch: plane.Batch, state: reduced.State) -> plane.Sums:
+        batch, state = jax.tree.map(lambda leaf: leaf[owner], (batch, state))
+        examples = plane.draw_examples(program, own, number, index)
+        r = plane.residuals(program, own, batch, reduced.in_plane(state), examples)
+        # Each cell's total. A scatter would add in no fixed order, and so round differently.
+        return jax.tree.map(
+            lambda by_tile: reduce(jnp.add, jnp.where(in_cell[:, :, None], by_tile[table], 0)),
+            plane.example_sums(program, own, batch, examples, r),
+        )
+
+    return sums
 
 
 def _lay_tiles(program: Program, b: Array, tiles: int) -> tuple[Array, Array, Array]:
@@ -55,8 +72,3 @@ def _lay_tiles(program: Program, b: Array, tiles: int) -> tuple[Array, Array, Ar
     owner = (every[:, None] >= starts).sum(axis=1) - 1
     places = jnp.arange(-(-program.b // program.tile))[:, None]
     return owner, every - starts[owner], jnp.where(places < counts, starts + places, -1)
-
-
-def _add_tiles(by_tile: Array, table: Array) -> Array:
-    """Each cell's total. A scatter would add in no fixed order, and so round differently."""
-    return reduce(jnp.add, jnp.where(table[:, :, None] >= 0, by_tile[table], 0))
