@@ -6,6 +6,8 @@ from pathlib import Path
 
 project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
 for requirement in project["dependencies"] + project["optional-dependencies"]["sgn"]:
+    if "!=" in requirement:  # a release to avoid, of a package that only JAX uses
+        continue
     if not re.fullmatch(r"[\w.\[\]-]+>=[\d.]+", requirement):
         raise SystemExit(f"{requirement} has no floor to test. Write it as NAME>=VERSION.")
     print(requirement.replace(">=", "=="))

@@ -1,6 +1,6 @@
 """Time relutail beside the baselines, all in one run, on whatever device JAX finds.
 
-    python -m experiments.speed [cells] [shell] [scaling] [theory] [million]
+    python -m experiments.speed [cells] [shell] [saving] [scaling] [theory] [million]
 
 With no arguments it runs all but `million`. Use an idle machine. A baseline that would take minutes
 is timed over fewer steps and scaled up to 8,000.
@@ -18,6 +18,7 @@ import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -30,6 +31,7 @@ from relutail import devices
 from relutail.gate import blocks
 from relutail.gate.engines import draws
 from relutail.gate.engines.program import SMALL_BATCH
+from relutail.results.folder import ResultFolder
 
 STEPS = 8000
 # Name: options, and the target for the ratio to textbook JAX on a CPU.
@@ -130,8 +132,8 @@ def cells() -> None:
         )
 
 
-def in_new_process(*arguments: str) -> tuple[float, float]:
-    """Seconds and peak gigabytes of a `relutail` command, with nothing compiled beforehand."""
+def in_new_process(*arguments: str, cache: str | None = None) -> tuple[float, float]:
+    """Seconds and peak gigabytes of a `relutail` command, with only what `cache` has compiled."""
     # The launcher is small, since a child's peak memory starts from its parent's.
     launcher = (
         "import resource, subprocess as s, sys, time; t = time.perf_counter();"
@@ -140,16 +142,49 @@ def in_new_process(*arguments: str) -> tuple[float, float]:
     )
     command = [sys.executable, "-c", launcher, sys.executable, "-m", "relutail", *arguments]
     with tempfile.TemporaryDirectory() as folder:
-        taken, peak = map(float, subprocess.check_output(command, cwd=folder).split())
+        settings = os.environ | {"JAX_COMPILATION_CACHE_DIR": cache or folder}
+        taken, peak = map(float, subprocess.check_output(command, cwd=folder, env=settings).split())
     return taken, peak * (1 if sys.platform == "darwin" else 1024) / 1e9
 
 
 def shell() -> None:
     textbook = baseline(baselines.textbook_jax, d=100, b=10)[0]
-    print(f"\nFrom the shell, with compilation. One textbook cell at (100, 10): {textbook:.2f} s.")
-    for line in ("--help", "sweep-dim --b 10", "sweep-batch --d 100"):
-        taken = in_new_process(*line.split())[0]
-        print(f"{line:22}{taken:7.2f} s = {taken / textbook:.2f} textbook cells", flush=True)
+    print(f"\nFrom the shell, median of three. One textbook cell at (100, 10): {textbook:.2f} s.")
+    print(f"{'--help':34}{in_new_process('--help')[0]:7.2f} s")
+    for line, targets in ("sweep-dim --b 10", (0.4, 0.25)), ("sweep-batch --d 100", (0.8, 0.8)):
+        times = []
+        for _ in range(3):
+            with tempfile.TemporaryDirectory() as cache:
+                runs = ((*line.split(), f"--seed={seed}") for seed in (0, 1))
+                times.append([in_new_process(*run, cache=cache)[0] for run in runs])
+        for name, taken, target in zip(
+            ("first run", "second seed"), np.median(times, 0), targets, strict=True
+        ):
+            print(
+                f"{line:22}{name:12}{taken:7.2f} s = {taken / textbook:.2f} cells [{target}]",
+                flush=True,
+            )
+
+
+def saving() -> None:
+    print("\nSweeps of tiny cells, in seconds.")
+    relutail.plot(relutail.sweep(d=[1, 2], replicas=16, steps=10))
+    for count in 200, 2000:
+        cells = {"d": range(1, 21), "lr": np.geomspace(1e-3, 1e-2, count // 20)}
+        sweep = partial(relutail.sweep, replicas=16, steps=10, progress=False, **cells)
+        spent: list[float] = []
+
+        def timed(
+            *arguments: object, spent: list[float] = spent, save: Callable = ResultFolder.save
+        ) -> None:
+            spent.append(seconds(partial(save, *arguments)))
+
+        with tempfile.TemporaryDirectory() as out, mock.patch.object(ResultFolder, "save", timed):
+            plain, saved = seconds(sweep), seconds(partial(sweep, out=out))
+        print(
+            f"{count:5,} cells: {plain:6.2f} unsaved, {saved:6.2f} saved and drawn. "
+            f"Its {len(spent)} saves took {sum(spent) / saved:.0%} of that [20%]"
+        )
 
 
 def scaling() -> None:
@@ -191,7 +226,7 @@ def theory() -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (cells, shell, scaling, theory, million)}
+    parts = {part.__name__: part for part in (cells, shell, saving, scaling, theory, million)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts)[:-1], help=", ".join(parts))
     chosen = [parts[name] for name in parser.parse_args().parts]

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 from typing import Any, Self
 
@@ -21,8 +22,9 @@ from relutail.results import style, views
 from relutail.results.folder import REMEDY, ResultFolder
 from relutail.results.format import config_of
 
-_WORK_FOR_EACH_SAVE = 9  # times as long as the last save took, so that saving is a tenth of a run
-_LONGEST_WAIT = 30.0
+_WORK_FOR_EACH_SAVE = 19  # times as long as the last save took, to keep saving to a twentieth
+_SHORTEST_WAIT, _LONGEST_WAIT = 1.0, 30.0
+_savers: set["_Saver"] = set()  # of the jobs that are running
 
 
 @dataclass(frozen=True)
@@ -122,9 +124,7 @@ def run(
             try:
                 show(result)
             finally:  # a closed pipe must not cost the user the files
-                if folder:
-                    whole = result if (more := job.to_save()) is None else more
-                    saver.finish(whole, style.to_png(views.plot(whole)))
+                saver.finish(result)
     return result
 
 
@@ -142,6 +142,12 @@ def _resume(job: Job, folder: ResultFolder, tell: Callable, overwriting: str | N
             ) from None
 
 
+def save_now() -> None:
+    """Save all that has been done, before the process is ended."""
+    for saver in list(_savers):
+        saver.close()
+
+
 class _Saver:
     """Saves on a thread of its own, as soon after each change as keeps saving cheap."""
 
@@ -149,37 +155,38 @@ class _Saver:
         self._job, self._folder, self._request = job, folder, request
         self._files: dict[str, bytes | None] | None = None  # None while nothing has changed
         self._failure: Exception | None = None
-        self._lock, self._wanted, self._ended = (
-            threading.Lock(),
-            threading.Event(),
-            threading.Event(),
-        )
+        self._changing, self._writing = threading.Lock(), threading.Lock()
+        self._wanted, self._ended = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._keep_saving, daemon=True)
 
     def __enter__(self) -> Self:
         self._thread.start()
+        _savers.add(self)
         return self
 
     def __exit__(self, *_: object) -> None:
-        """After an error or Ctrl-C, save what there is."""
-        self._stop()
-        with suppress(InputError):
-            self._save()
+        self.close()
+        _savers.remove(self)
 
     def changed(self, files: Mapping[str, bytes | None]) -> None:
         if self._failure:
             raise self._failure
-        with self._lock:
+        with self._changing:
             self._files = (self._files or {}) | dict(files)
         self._wanted.set()
 
-    def finish(self, result: xr.Dataset, figure: bytes) -> None:
-        assert self._folder
+    def finish(self, result: xr.Dataset) -> None:
+        """Save `result`, with its figure, or else all that the job has if that is more."""
         self._stop()
-        files, self._files = self._files or {}, None
-        self._folder.save(result, figure)
-        for name, data in files.items():
-            self._folder.write(name, data)
+        if self._folder:
+            whole = result if (more := self._job.to_save()) is None else more
+            self._save(whole, style.to_png(views.plot(whole)))
+
+    def close(self) -> None:
+        """After an error or Ctrl-C, save what there is."""
+        self._stop()
+        with suppress(InputError):
+            self._save()
 
     def _stop(self) -> None:
         self._ended.set()
@@ -187,7 +194,10 @@ class _Saver:
         self._thread.join()
 
     def _keep_saving(self) -> None:
-        while self._wanted.wait() and not self._ended.is_set():
+        if self._folder:  # now, while the job waits for its programs, and not at its end
+            import_module("matplotlib.figure")
+        wait = _SHORTEST_WAIT
+        while not self._ended.wait(wait) and self._wanted.wait() and not self._ended.is_set():
             self._wanted.clear()
             began = time.monotonic()
             try:
@@ -195,17 +205,17 @@ class _Saver:
             except Exception as error:  # the job's thread raises it
                 self._failure = error
                 return
-            if self._ended.wait(
-                min(_WORK_FOR_EACH_SAVE * (time.monotonic() - began), _LONGEST_WAIT)
-            ):
-                return
+            wait = min(_WORK_FOR_EACH_SAVE * (time.monotonic() - began), _LONGEST_WAIT)
 
-    def _save(self) -> None:
-        with self._lock:
-            files, self._files = self._files, None
-        if files is None or self._folder is None:
-            return
-        if (result := self._job.to_save()) is not None:
-            self._folder.save(result.assign_attrs(unfinished=self._request))
-        for name, data in files.items():
-            self._folder.write(name, data)
+    def _save(self, result: xr.Dataset | None = None, figure: bytes | None = None) -> None:
+        with self._writing:
+            with self._changing:
+                files, self._files = self._files, None
+            if self._folder is None:
+                return
+            if result is None and files is not None and (so_far := self._job.to_save()) is not None:
+                result = so_far.assign_attrs(unfinished=self._request)
+            if result is not None:
+                self._folder.save(result, figure)
+            for name, data in (files or {}).items():
+                self._folder.write(name, data)

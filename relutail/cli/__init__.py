@@ -10,6 +10,7 @@ import sys
 import threading
 
 _CACHE_BYTES = 2**30
+_SECONDS_TO_SAVE = 1.5  # after Ctrl-C
 
 
 def main() -> None:
@@ -68,6 +69,9 @@ def _exit_at_once_on_interrupt() -> None:
         while receiver.recv(1)[0] != signal.SIGINT:
             pass
         try:
+            if save_now := getattr(sys.modules.get("relutail.jobs"), "save_now", None):
+                (saving := threading.Thread(target=save_now, daemon=True)).start()
+                saving.join(_SECONDS_TO_SAVE)
             os.write(2, b"\nInterrupted. The same command resumes what it saved.\n")
         finally:
             os._exit(130)

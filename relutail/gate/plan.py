@@ -67,7 +67,7 @@ def groups_for(cells: Sequence[Cell], done: Mapping[Cell, int] | None = None) ->
         program = program_of(cell)
         key: tuple = program, cell.replicas, cell.steps, cell.window, (done or {}).get(cell, 0)
         if not program.accelerator:  # where a group's cells share their draws
-            key += cell.seed, None if program.form is Form.TILED else cell.b
+            key += (cell.seed,)
         alike.setdefault(key, []).append(cell)
     return [group for (program, *_), some in alike.items() for group in _groups(program, some)]
 

@@ -96,7 +96,7 @@ def log_axis(ax: "Axes", which: str) -> None:
     axis.set_minor_formatter(NullFormatter())
 
 
-def to_png(figure: "Figure", dpi: int = 200) -> bytes:
+def to_png(figure: "Figure", dpi: int = 150) -> bytes:
     buffer = io.BytesIO()
     figure.savefig(buffer, format="png", dpi=dpi)
     return buffer.getvalue()

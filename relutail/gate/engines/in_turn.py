@@ -5,6 +5,7 @@ so a cell meets the same machine code, and the same rounding, alone and in any s
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
@@ -14,7 +15,7 @@ from jax import Array, lax
 from relutail.gate.engines import draws, plane, reduced
 from relutail.gate.engines.clock import Clock
 from relutail.gate.engines.draws import Stream
-from relutail.gate.engines.program import Form, Program
+from relutail.gate.engines.program import SHARED_SMALL_BATCH, Form, Program
 from relutail.gate.tasks import Parameters
 
 T = TypeVar("T")
@@ -23,23 +24,28 @@ T = TypeVar("T")
 def take_stride(
     program: Program, p: Parameters, state: reduced.State, numbers: Array, clock: Clock
 ) -> tuple[reduced.State, None]:
-    """Take the steps `numbers`. Only in the tiled form may the cells differ in b."""
+    """Take the steps `numbers`."""
     shared, live = _row(p, 0), clock.live(numbers)
-
-    def draw(number: Array, tile: Array | int = 0) -> plane.Examples:
-        return plane.draw_examples(program, shared, number, _index(program, tile))
 
     if program.form is Form.WISHART:
         return _take_turns(program, p, state, numbers, clock, None)[0], None
     if program.form is Form.WHOLE:
-        examples = _fill(_room(draw, numbers, len(numbers)), *live, lambda i: draw(numbers[i]))
+        draw = jax.jit(
+            lambda i: plane.draw_examples(program, shared, numbers[:, None], i[None, None])
+        )
+        examples = _fill(
+            _zeros(draw.eval_shape(numbers[0]), program.b), jnp.int32(0), p.b.max(), draw
+        )
         return _take_turns(program, p, state, numbers, clock, examples)[0], None
 
     # A stride of large batches would not stay in cache, so their cells take a step each.
     def take_step(step: Array, carry: tuple[reduced.State, Any]) -> tuple[reduced.State, Any]:
         return _take_turns(program, p, carry[0], numbers[step][None], clock, carry[1])
 
-    room = _room(draw, numbers, program.b // program.tile)
+    one = jax.eval_shape(
+        lambda: plane.draw_examples(program, shared, numbers[0], _index(program, 0))
+    )
+    room = _zeros(one, program.b // program.tile)
     return lax.fori_loop(*live, take_step, (state, room))[0], None
 
 
@@ -51,21 +57,29 @@ def _take_turns(
     clock: Clock,
     examples: Any,
 ) -> tuple[reduced.State, Any]:
-    """Each cell takes the steps `numbers`. The rows of `examples` are those steps' whole batches;
-    or, in the tiled form, room for one step's tiles, which the first cell to need each draws."""
+    """Each cell takes the steps `numbers`. The rows of `examples` are a batch's examples, each at
+    every step; or, in the tiled form, room for one step's tiles, each drawn when first needed."""
     shared, steps, tiled = _row(p, 0), numbers[:, None], program.form is Form.TILED
     kept = draws.normal_pairs(shared.key, steps, Stream.KEPT_COORDINATES)
     first = draws.attempts(shared.key, steps, Stream.OTHER_COORDINATES)
-    shared_batches = None if tiled else plane.draw_batch(program, shared, steps)
+
+    @jax.jit
+    def draw_others(own: Parameters) -> Array:
+        return draws.chi_squared(own.key, steps, Stream.OTHER_COORDINATES, own.d - 4, first=first)
+
+    draw_batches = jax.jit(lambda own: plane.draw_batch(program, own, steps))
 
     def draw_tile(tile: Array) -> plane.Examples:
         return plane.draw_examples(program, shared, numbers[0], _index(program, tile))
 
-    def take_turn(cell: Array, carry: tuple[reduced.State, Any, Any]) -> Any:
-        states, examples, tiles_drawn = carry
-        own = _row(p, cell)
-        others = draws.chi_squared(own.key, steps, Stream.OTHER_COORDINATES, own.d - 4, first=first)
-        batches = shared_batches or plane.draw_batch(program, own, steps)
+    def take_turn(cell: Array, carry: tuple) -> tuple:
+        states, examples, tiles_drawn, others, batches = carry
+        own, before = _row(p, cell), _row(p, jnp.maximum(cell - 1, 0))
+        # These depend only on d, and only on b, so the cell before may have drawn them.
+        others = lax.cond((cell == 0) | (own.d != before.d)[0], draw_others, lambda _: others, own)
+        batches = lax.cond(
+            (cell == 0) | (own.b != before.b)[0], draw_batches, lambda _: batches, own
+        )
         if tiled:
             tiles = -(-plane.examples_needed(program, own, batches).max() // program.tile)
             examples = _fill(examples, tiles_drawn, tiles, draw_tile)
@@ -87,10 +101,11 @@ def _take_turns(
 
         state = _row(states, cell)
         state = take_step(0, state) if tiled else lax.fori_loop(begin, end, take_step, state)
-        return _with_row(states, cell, state), examples, tiles_drawn
+        return _with_row(states, cell, state), examples, tiles_drawn, others, batches
 
     begin, end = clock.live(numbers)
-    return lax.fori_loop(0, clock.cells, take_turn, (states, examples, jnp.int32(0)))[:2]
+    undrawn = (_zeros(draw.eval_shape(shared)) for draw in (draw_others, draw_batches))
+    return lax.fori_loop(0, clock.cells, take_turn, (states, examples, jnp.int32(0), *undrawn))[:2]
 
 
 def _index(program: Program, tile: Array | int) -> Array:
@@ -120,27 +135,32 @@ def _sum_row(
     examples: plane.Examples,
     row: Array,
 ) -> plane.Sums:
+    """Over one tile, or in the whole form over one step's batch."""
+
+    tiled = program.form is Form.TILED
+    drawn = partial(_row, examples, row, axis=0 if tiled else 1)
+    index = partial(_index, program, row if tiled else 0)
+
     def residuals() -> Array:
-        return plane.residuals(program, p, batch, error, _row(examples, row))
+        return plane.residuals(program, p, batch, error, index(), drawn())
 
-    # Fused into the sums, a tile's mask would stop them vectorising.
-    r = draws.stored(residuals, row) if program.form is Form.TILED else residuals()
-    return plane.example_sums(program, p, batch, _row(examples, row), r)
+    # Fused into the sums, the mask on examples past b would stop them vectorising.
+    masked = tiled or program.b == SHARED_SMALL_BATCH
+    r = draws.stored(residuals, row) if masked else residuals()
+    return plane.example_sums(program, p, batch, index(), drawn(), r)
 
 
-def _room(draw: Callable[[Array], T], numbers: Array, rows: int) -> T:
-    """Arrays that hold this many results of `draw`."""
-    shapes = jax.eval_shape(draw, numbers[0])
-    return jax.tree.map(lambda one: jnp.zeros((rows, *one.shape), one.dtype), shapes)
+def _zeros(shapes: T, *rows: int) -> T:
+    return jax.tree.map(lambda one: jnp.zeros((*rows, *one.shape), one.dtype), shapes)
 
 
 def _fill(room: T, first: Array, stop: Array, compute: Callable[[Array], T]) -> T:
     return lax.fori_loop(first, stop, lambda row, room: _with_row(room, row, compute(row)), room)
 
 
-def _row(tree: T, row: Array | int) -> T:
+def _row(tree: T, row: Array | int, axis: int = 0) -> T:
     return jax.tree.map(
-        lambda leaf: lax.dynamic_index_in_dim(leaf, row, 0, False, allow_negative_indices=False),
+        lambda leaf: lax.dynamic_index_in_dim(leaf, row, axis, False, allow_negative_indices=False),
         tree,
     )
 

@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from relutail.gate.engines import draws
 from relutail.gate.engines.draws import Stream
-from relutail.gate.engines.program import SMALL_BATCH, Form, Program
+from relutail.gate.engines.program import SHARED_SMALL_BATCH, SMALL_BATCH, Form, Program
 from relutail.gate.tasks import Parameters, Seen, residual
 
 _LONGEST_WRITTEN_SUM = 16
@@ -42,7 +42,6 @@ class Batch(NamedTuple):
 class Examples(NamedTuple):
     """Standard draws for some examples of a batch, which are the first axis."""
 
-    numbers: Array  # within the batch
     inputs: Array  # pairs: along the axis, and across it
     label_noise: Array | None
 
@@ -62,7 +61,7 @@ def draw_examples(program: Program, p: Parameters, number: Array, index: Array) 
         return draws.box_muller(*draws.bits(p.key, number, stream, index))
 
     noise = pairs(Stream.LABEL_NOISE).real if program.task.noisy else None
-    return Examples(index, pairs(Stream.INPUTS), noise)
+    return Examples(pairs(Stream.INPUTS), noise)
 
 
 def examples_needed(program: Program, p: Parameters, batch: Batch) -> Array:
@@ -87,10 +86,10 @@ def wishart_sums(p: Parameters, batch: Batch, error: Error) -> Sums:
 
 
 def residuals(
-    program: Program, p: Parameters, batch: Batch, error: Error, examples: Examples
+    program: Program, p: Parameters, batch: Batch, error: Error, index: Array, examples: Examples
 ) -> Array:
-    """r of each example; 0 for those past the end of a replica's batch."""
-    task, (heads, x_along, x_across, _) = program.task, _inputs(program, p, batch, examples)
+    """r of each example, numbered `index`; 0 for those past the end of a replica's batch."""
+    task, (heads, x_along, x_across, _) = program.task, _inputs(program, p, batch, index, examples)
     noise = 0.0 if examples.label_noise is None else examples.label_noise
     seen = Seen(x_along, error.along * x_along + error.across * x_across, noise, heads)
     if program.skips_shut_gates:
@@ -102,24 +101,24 @@ def residuals(
         r = sign * residual(task, program.rule, mirrored, p, error.unit)
     else:
         r = residual(task, program.rule, seen, p, error.unit)
-    if program.form is Form.WHOLE:
+    if program.form is Form.WHOLE and program.b > SHARED_SMALL_BATCH:
         return r
-    return jnp.where(examples.numbers < examples_needed(program, p, batch), r, 0)
+    return jnp.where(index < examples_needed(program, p, batch), r, 0)
 
 
 def example_sums(
-    program: Program, p: Parameters, batch: Batch, examples: Examples, r: Array
+    program: Program, p: Parameters, batch: Batch, index: Array, examples: Examples, r: Array
 ) -> Sums:
-    _, x_along, x_across, spread = _inputs(program, p, batch, examples)
+    _, x_along, x_across, spread = _inputs(program, p, batch, index, examples)
     in_plane = lax.complex(_add_in_order(r * x_along), _add_in_order(r * x_across))
     return Sums(in_plane, _add_in_order((r * spread) ** 2))
 
 
-def _inputs(program: Program, p: Parameters, batch: Batch, examples: Examples) -> tuple[Any, ...]:
+def _inputs(
+    program: Program, p: Parameters, batch: Batch, index: Array, examples: Examples
+) -> tuple[Any, ...]:
     """Each example's class, its input along and across the axis, and its class's spread."""
-    heads = (
-        False if batch.heads is None or program.task.has_teacher else examples.numbers < batch.heads
-    )
+    heads = False if batch.heads is None or program.task.has_teacher else index < batch.heads
     shift, spread = program.task.shift_and_spread(heads, p)
     return heads, shift + spread * examples.inputs.real, spread * examples.inputs.imag, spread
 

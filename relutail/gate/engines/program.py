@@ -12,6 +12,7 @@ from relutail.gate.tasks import RULES, TASKS, Rule, Task
 # A CPU draws this many examples at a time: they stay in cache, and XLA fuses no longer a sum.
 # A batch no larger is drawn whole on every machine, since skipping its shut gates saves nothing.
 SMALL_BATCH = 14
+SHARED_SMALL_BATCH = 8  # up to here one program serves: a few idle sums cost less than compiling
 _CPU_BOUND = 56 * SMALL_BATCH  # room for the paper's largest batch, 700
 _ACCELERATOR_TILE, _MOST_TILES = 16, 64
 # At worst one χ² draw in 3 × 10¹⁰ fails this many attempts. The runner then repeats with more.
@@ -23,7 +24,7 @@ class Form(Enum):
 
     DIRECT = auto()  # b × d inputs
     WISHART = auto()  # the batch's sum has a closed form, so the cost is free of b and d
-    WHOLE = auto()  # two normals an example, for one small b
+    WHOLE = auto()  # two normals an example, for a small b
     TILED = auto()  # the same a tile at a time, for any b up to a bound
 
 
@@ -32,7 +33,7 @@ class Program:
     form: Form
     task: Task
     rule: Rule
-    b: int  # in the Wishart and tiled forms b is data, and this is only a bound on it
+    b: int  # on the reduced engine b is data, and this is a bound on it
     d: int  # 0 on the reduced engine, where d is data
     inputs: str | Sampler
     has_momentum: bool
@@ -59,6 +60,8 @@ def program_of(cell: Cell) -> Program:
     if form in (Form.WISHART, Form.TILED):
         least = _ACCELERATOR_TILE * _MOST_TILES if accelerator else _CPU_BOUND
         b = least * _power_of_two_from(-(-b // least))
+    elif form is Form.WHOLE:
+        b = max(b, SHARED_SMALL_BATCH)
     return Program(
         form=form,
         task=TASKS[cell.task],

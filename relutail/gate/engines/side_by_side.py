@@ -55,11 +55,11 @@ def _by_tiles(program: Program, p: Parameters, tiles: int) -> Callable:
     def sums(number: Array, batch: plane.Batch, state: reduced.State) -> plane.Sums:
         batch, state = jax.tree.map(lambda leaf: leaf[owner], (batch, state))
         examples = plane.draw_examples(program, own, number, index)
-        r = plane.residuals(program, own, batch, reduced.in_plane(state), examples)
+        r = plane.residuals(program, own, batch, reduced.in_plane(state), index, examples)
         # Each cell's total. A scatter would add in no fixed order, and so round differently.
         return jax.tree.map(
             lambda by_tile: reduce(jnp.add, jnp.where(in_cell[:, :, None], by_tile[table], 0)),
-            plane.example_sums(program, own, batch, examples, r),
+            plane.example_sums(program, own, batch, index, examples, r),
         )
 
     return sums
