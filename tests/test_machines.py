@@ -118,6 +118,7 @@ def test_the_users_jax_settings_change_no_number(options):
             jax.config.update(name, value)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(devices.on_accelerator() or sys.platform == "win32", reason="needs no GPU")
 def test_the_command_keeps_its_programs_and_tells_of_a_gpu_that_jax_cannot_use(tmp_path):
     (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: Tesla T4'\n")

@@ -132,8 +132,10 @@ def _summary(result: xr.Dataset) -> Summary:
     last, planned = rows[-1]["step"] if rows else 0, config_of(result)["steps"]
     if "diverged_at" in result.attrs:
         parts.append(f"Training diverged at step {result.attrs['diverged_at']}.")
-    elif last < planned:
+    elif "unfinished" in result.attrs:
         parts.append(f"Unfinished: step {last} of {planned}. The same command carries on.")
+    elif last < planned:  # a selection, or an unfinished run of format 1
+        parts.append(f"These probes end at step {last} of {planned}.")
     return parts
 
 

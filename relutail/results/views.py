@@ -117,7 +117,8 @@ def to_html(result: Any) -> str:
                 parts.append("<p>There is more: see <code>relutail.table</code>.</p>")
                 break
         else:
-            parts.append(f"<p>{html.escape(part)}</p>")
+            text = html.escape(part)
+            parts.append(f"<p>{text}</p>" if parts else f"<p><b>{text}</b></p>")
     return "".join(parts)
 
 

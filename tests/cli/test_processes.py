@@ -12,7 +12,30 @@ import pytest
 
 import relutail
 
-SWEEP = "sweep --seed 0,1,2,3,4 --replicas 101 --steps 100000 --lr 0.0002 --json --out run"
+SWEEP = "sweep --seed 0,1,2,3,4 --replicas 101 --steps 30000 --lr 0.0005 --json --out run"
+# The command, with each cell saved at once and time to send it a signal before the next.
+LONG_CELLS = """
+import time
+from relutail import cli, jobs
+jobs._SHORTEST_WAIT = jobs._LONGEST_WAIT = 0
+changed = jobs._Saver.changed
+jobs._Saver.changed = lambda *arguments: (changed(*arguments), time.sleep(1))
+cli.main()
+"""
+CTRL_C_AT_THE_THIRD_CELL = """
+import itertools, signal, time
+from relutail import cli, jobs
+from relutail.api import gate_job
+jobs._SHORTEST_WAIT = cli._SECONDS_TO_SAVE = 1000
+count, diagnose = itertools.count(1), gate_job.diagnose
+def interrupted(replicas):
+    if next(count) == 3:
+        signal.raise_signal(signal.SIGINT)
+        time.sleep(1000)
+    return diagnose(replicas)
+gate_job.diagnose = interrupted
+cli.main()
+"""
 PATIENCE = 120  # seconds; only a hang comes near it
 
 
@@ -20,7 +43,7 @@ PATIENCE = 120  # seconds; only a hang comes near it
 def start(tmp_path_factory):
     cache, started = tmp_path_factory.mktemp("compiled"), []
 
-    def launch(line, folder, devices=1, **options):
+    def launch(line, folder, devices=1, code=LONG_CELLS, **options):
         settings = {
             "JAX_PLATFORMS": "cpu",
             "JAX_NUM_CPU_DEVICES": str(devices),
@@ -28,7 +51,7 @@ def start(tmp_path_factory):
             "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
         }
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        arguments = [sys.executable, "-m", "relutail", *line.split()]
+        arguments = [sys.executable, "-c", code, *line.split()]
         environment = os.environ | settings
         started.append(subprocess.Popen(arguments, cwd=folder, env=environment, **pipes | options))
         return started[-1]
@@ -82,9 +105,7 @@ def unbroken(start, tmp_path_factory):
 def test_a_broken_run_carries_on_to_the_same_numbers(start, tmp_path, unbroken):
     import resource
 
-    first = start(f"{SWEEP} --overwrite", tmp_path)
-    wait_for_a_cell(first, tmp_path)
-    first.send_signal(signal.SIGINT)
+    first = start(f"{SWEEP} --overwrite", tmp_path, code=CTRL_C_AT_THE_THIRD_CELL)
     assert "Interrupted" in first.communicate(timeout=PATIENCE)[1]
     assert first.returncode == 130
 
@@ -98,7 +119,7 @@ def test_a_broken_run_carries_on_to_the_same_numbers(start, tmp_path, unbroken):
     second.wait()
 
     saved = finished(tmp_path)
-    assert 1 <= after_ctrl_c < saved < 5
+    assert 2 == after_ctrl_c < saved < 5
     third = start(SWEEP, tmp_path)
     resource.prlimit(third.pid, resource.RLIMIT_FSIZE, (10_000, 10_000))
     assert "What was saved before is intact" in third.communicate(timeout=PATIENCE)[1]
@@ -107,12 +128,14 @@ def test_a_broken_run_carries_on_to_the_same_numbers(start, tmp_path, unbroken):
     assert rows_of(start(SWEEP, tmp_path)) == unbroken
 
 
+@pytest.mark.slow
 def test_three_devices_make_the_same_draws(start, tmp_path, unbroken):
     rows = rows_of(start(SWEEP, tmp_path, devices=3))
     assert rows[0]["device"] == "3 × cpu"
     assert_close(rows, unbroken)
 
 
+@pytest.mark.slow
 def test_a_lost_process_ends_the_other_and_both_carry_on(start, tmp_path, unbroken):
     leader, follower = two_hosts(start, tmp_path)
     wait_for_a_cell(leader, tmp_path)
@@ -127,6 +150,7 @@ def test_a_lost_process_ends_the_other_and_both_carry_on(start, tmp_path, unbrok
     assert_close(rows, unbroken)
 
 
+@pytest.mark.slow
 def test_sigterm_ends_a_run_over_several_hosts(start, tmp_path):
     leader, follower = two_hosts(start, tmp_path)
     wait_for_a_cell(leader, tmp_path)

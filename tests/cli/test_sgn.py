@@ -19,6 +19,16 @@ from relutail.sgn.training import Trainer
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "sgn-v1" / "result.nc"
 
+# The command, with probes that take long enough for each to be saved.
+LONG_PROBES = """
+import time
+from relutail import cli, jobs
+jobs._SHORTEST_WAIT = jobs._LONGEST_WAIT = 0
+changed = jobs._Saver.changed
+jobs._Saver.changed = lambda *arguments: (changed(*arguments), time.sleep(0.5))
+cli.main()
+"""
+
 
 @pytest.fixture
 def command(tmp_path):
@@ -114,7 +124,7 @@ def test_divergence_is_an_error_that_keeps_the_probes_made(command, tmp_path):
 @pytest.mark.usefixtures("no_figure")
 def test_after_ctrl_c_a_kill_and_a_full_disk_the_numbers_are_an_unbroken_run_s(command, tmp_path):
     command = [*command, "--batch-norm", "--steps", "100"]
-    program, out = [sys.executable, "-m", "relutail", *command], tmp_path / "out"
+    program, out = [sys.executable, "-c", LONG_PROBES, *command], tmp_path / "out"
     checkpoint = out / "checkpoint.npz"
 
     def saved_step():

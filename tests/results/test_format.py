@@ -52,6 +52,16 @@ def test_results_of_format_1_open_whole(folder):
     assert relutail.plot(saved).axes
 
 
+def test_a_list_of_cells_in_format_2_opens_whole():
+    """Eleven sweeps of one cell each wrote this folder. Never write it again."""
+    saved = relutail.load(FIXTURES / "gate-v2")
+    promised = json.loads((FIXTURES / "gate-v2" / "document.json").read_text("utf-8"))
+    assert_holds(json.loads(views.to_json(saved)), promised)
+    assert saved.alpha.shape == (1, 11, 11, 11)
+    for row in promised["rows"]:
+        assert saved.alpha.sel({name: row[name] for name in ("lr", "b", "d")}) == row["alpha"]
+
+
 def test_every_kind_has_a_fixture():
     assert {relutail.load(folder).attrs["kind"] for folder in FIXTURES.glob("*-v1")} == set(KINDS)
 
