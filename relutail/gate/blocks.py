@@ -12,14 +12,20 @@ from jax.sharding import Mesh, NamedSharding
 from relutail import devices
 from relutail.gate.engines.clock import Clock
 from relutail.gate.engines.program import Program
-from relutail.gate.engines.stretch import ENGINES, PARAMETER_SPLITS, SPLIT, WHOLE, Shape, stretch
+from relutail.gate.engines.stretch import (
+    ENGINES,
+    PARAMETER_SPLITS,
+    PARAMETER_TYPES,
+    SPLIT,
+    WHOLE,
+    Shape,
+    stretch,
+)
 from relutail.gate.options import Cell
 from relutail.gate.origins import origins
 from relutail.gate.plan import Group
 from relutail.gate.replicas import InTraining, settings_for
 from relutail.gate.tasks import Parameters
-
-_WHOLE_NUMBERS = {"seed": np.uint32, "replica": np.uint32, "d": np.int32, "b": np.int32}
 
 
 def compiled(group: Group, mesh: Mesh, **compiler_options: Any) -> Callable:
@@ -103,10 +109,6 @@ def advance_block(
 
 def _parameters(cells: Sequence[Cell], replica: np.ndarray, teacher_norm: np.ndarray) -> Parameters:
     own = {"replica": np.broadcast_to(replica, teacher_norm.shape), "teacher_norm": teacher_norm}
-    return Parameters._make(
-        np.array(
-            own[name] if name in own else [[getattr(cell, name)] for cell in cells],
-            _WHOLE_NUMBERS.get(name, np.float32),
-        )
-        for name in Parameters._fields
-    )
+    shared = {n: [[getattr(cell, n)] for cell in cells] for n in PARAMETER_TYPES.keys() - own}
+    values = shared | own
+    return Parameters(**{n: np.array(values[n], kind) for n, kind in PARAMETER_TYPES.items()})

@@ -5,29 +5,29 @@ is x = shift · axis + spread · z for a standard draw z, and what follows depen
 axis · x and e · x, where e = w − w* is the error (w itself, in the mixture).
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from types import SimpleNamespace
+from typing import Literal, NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 
-class Parameters(NamedTuple):
-    """A replica's numbers. They are data to the compiled program, so changing one is free."""
+@jax.tree_util.register_pytree_node_class
+class Parameters(SimpleNamespace):
+    """A replica's numbers, as arrays: `replica`, `seed`, `d`, `b`, and every option that is a float.
 
-    seed: Array
-    replica: Array
-    d: Array
-    b: Array
-    lr: Array
-    momentum: Array
-    teacher_norm: Array
-    noise: Array
-    theta: Array
-    mixture_mean: Array
-    mixture_sigma0: Array
-    mixture_sigma1: Array
+    They are data to the compiled program, so changing one is free.
+    """
+
+    def tree_flatten(self) -> tuple[Iterable[Array], tuple[str, ...]]:
+        return vars(self).values(), tuple(vars(self))
+
+    @classmethod
+    def tree_unflatten(cls, names: tuple[str, ...], values: Iterable[Array]) -> Self:
+        return cls(**dict(zip(names, values, strict=True)))
 
     @property
     def key(self) -> tuple[Array, Array]:

@@ -88,7 +88,7 @@ def test_sgd_is_the_gradient_of_the_loss():
     expected = jax.grad(lambda w: 0.5 * jnp.mean((jax.nn.relu((x * w).sum(1)) - y) ** 2))(w)
 
     norm = np.linalg.norm(teacher)
-    p = Parameters(*[0.0] * len(Parameters._fields))._replace(teacher_norm=norm, noise=0.5)
+    p = Parameters(teacher_norm=norm, noise=0.5, theta=0.0)
     state = direct.State((w - teacher) / 8, jnp.int32(3), None, None, teacher / norm, None)
     program = program_of(make_cell(task="noisy", engine="direct"))
     gradient = direct.gradient(program, p, state, x, noise, False)

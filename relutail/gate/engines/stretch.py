@@ -8,19 +8,25 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh, PartitionSpec
 
 from relutail.gate.engines import direct, in_turn, reduced, scaling, side_by_side
 from relutail.gate.engines.clock import Clock
 from relutail.gate.engines.program import Form, Program
+from relutail.gate.options import Cell
 from relutail.gate.tasks import Parameters
+from relutail.options import options_of
 
 ENGINES: dict[str, ModuleType] = {"direct": direct, "reduced": reduced}
 SPLIT, WHOLE = PartitionSpec(None, "replicas"), PartitionSpec()
+PARAMETER_TYPES = {"replica": np.uint32, "seed": np.uint32, "d": np.int32, "b": np.int32} | {
+    name: np.float32 for name, option in options_of(Cell).items() if option.kind is float
+}
 # A block's arrays are (cells, replicas, ...), but (cells, 1) for what a cell's replicas share.
-PARAMETER_SPLITS = Parameters._make(
-    SPLIT if name in ("replica", "teacher_norm") else WHOLE for name in Parameters._fields
+PARAMETER_SPLITS = Parameters(
+    **{name: SPLIT if name in ("replica", "teacher_norm") else WHOLE for name in PARAMETER_TYPES}
 )
 
 
