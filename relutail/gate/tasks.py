@@ -17,7 +17,7 @@ from jax import Array
 
 @jax.tree_util.register_pytree_node_class
 class Parameters(SimpleNamespace):
-    """A replica's numbers, as arrays: `replica`, `seed`, `d`, `b`, and every option that is a float.
+    """A replica's numbers, as arrays: `replica`, `seed`, `d`, `b`, and every float option.
 
     They are data to the compiled program, so changing one is free.
     """
