@@ -28,7 +28,7 @@ from relutail.results.gate.cells import Record, axes_of, records_of, result_of, 
 from relutail.results.samples import check_samples_file, write_samples
 from relutail.version import __version__
 
-_SECONDS_BETWEEN_CHECKPOINTS = 20
+_SECONDS_BETWEEN_CHECKPOINTS = 15
 _LONG_RUN_SECONDS = 2 * 3600
 
 

@@ -30,7 +30,8 @@ _FEWEST_REPLICAS_FOR_A_THREAD = 64  # below this, a further thread costs more th
 _VECTOR_LANES = 16  # of float32 in the widest register
 _MOST_REPLICAS_IN_A_GROUP = 2**21  # over its cells, whose states the host holds at once
 _VALUES_TO_MOVE = 16  # what a reduced step costs apart from its batch
-_SECONDS_A_CALL, _SECONDS_A_LEG = 0.2, 10
+_SECONDS_A_CALL, _SECONDS_A_LEG = 0.2, 25
+_SLOWER_WITH_OTHER_INPUTS = 4  # which come from JAX's own generator
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,8 @@ def work(cell: Cell) -> float:
 def rough_seconds(cell: Cell) -> float:
     """How long this machine might take over a cell, to within a factor of a few."""
     capacity = ACCELERATOR if devices.on_accelerator() else CPU
-    return work(cell) / (capacity.values_a_second * jax.device_count() * _threads(cell))
+    rate = capacity.values_a_second * jax.device_count() * _threads(cell)
+    return work(cell) / rate * (1 if cell.inputs == "normal" else _SLOWER_WITH_OTHER_INPUTS)
 
 
 def _threads(cell: Cell) -> int:
@@ -159,11 +161,9 @@ def _block(program: Program, cell: Cell, values: int, capacity: Capacity) -> tup
         # By the program's bound and not by b, so that a cell's block is the same in any sweep.
         values = 2 * program.b if program.form is Form.TILED else 1
         capacity = replace(capacity, values_a_step=_CPU_STORED_VALUES)
-    count = jax.device_count()
-    replicas = _even_share(
-        _parts(cell.replicas, _threads(cell)), count * _most_replicas(values, capacity)
-    )
-    multiple = 1 if program.form is Form.DIRECT else _VECTOR_LANES
+    count, multiple = jax.device_count(), 1 if program.form is Form.DIRECT else _VECTOR_LANES
+    most = count * max(multiple, _most_replicas(values, capacity))
+    replicas = _even_share(_parts(cell.replicas, _threads(cell)), most)
     return replicas, _parts(replicas, count * multiple) * multiple
 
 

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 from xarray.core import indexing
 
@@ -26,14 +27,15 @@ def as_grid(
     cells: xr.Dataset, axes: Mapping[str, np.ndarray], blanks: Mapping[str, Any]
 ) -> xr.Dataset:
     """The grid with these values on its `axes`, holding `blanks` (or NaN) where it has no cell."""
-    grid = xr.Dataset(coords={**axes, **cells.drop_dims("cell").coords}, attrs=cells.attrs)
-    places = [grid.indexes[name].get_indexer(cells[name].values) for name in axes]
+    places = [pd.Index(values).get_indexer(cells[name].values) for name, values in axes.items()]
     shape = tuple(map(len, axes.values()))
-    for name, variable in cells.data_vars.items():
+    sparse, variables = is_sparse(math.prod(shape), cells.sizes["cell"]), {}
+    for name in cells.data_vars:
+        variable = cells.variables[name]
         array = _Scattered(variable.values, places, shape, blanks.get(str(name), np.nan))
-        lazy = indexing.LazilyIndexedArray(array)
-        grid[name] = xr.Variable((*axes, *variable.dims[1:]), lazy, variable.attrs)
-    return grid if is_sparse(math.prod(shape), cells.sizes["cell"]) else grid.load()
+        data = indexing.LazilyIndexedArray(array) if sparse else array.whole()
+        variables[name] = xr.Variable((*axes, *variable.dims[1:]), data, variable.attrs)
+    return xr.Dataset(variables, {**axes, **cells.drop_dims("cell").coords}, cells.attrs)
 
 
 def as_columns(
@@ -94,6 +96,11 @@ class _Scattered(xr.backends.BackendArray):
         self._values = values.astype(object) if values.dtype.kind == "U" else values
         self._places, self._blank = places, blank
         self.shape, self.dtype = (*shape, *values.shape[1:]), self._values.dtype
+
+    def whole(self) -> np.ndarray:
+        array = np.full(self.shape, self._blank, self.dtype)
+        array[tuple(self._places)] = self._values
+        return array
 
     def __getitem__(self, key: indexing.ExplicitIndexer) -> np.ndarray:
         if not isinstance(key, indexing.VectorizedIndexer):

@@ -189,7 +189,8 @@ def _as_list(
 
 def _as_grid(cells: xr.Dataset, axes: Sequence[str]) -> xr.Dataset:
     blanks = {
-        str(name): {"O": "", "U": "", "f": np.nan}.get(v.dtype.kind, 0) for name, v in cells.items()
+        str(name): {"O": "", "U": "", "f": np.nan}.get(v.dtype.kind, 0)
+        for name, v in cells.variables.items()
     }
     return grid.as_grid(cells, {axis: _axis(cells, axis) for axis in axes}, blanks)
 
