@@ -112,9 +112,8 @@ def draw_runs(results: dict[str, xr.Dataset], out: Path) -> None:
         shown = runs[first : first + PANELS_A_PAGE]
         figure, axes = new_figure(math.ceil(len(shown) / 3), 3, panel=(3.6, 2.5), sharey=True)
         for ax, (name, result) in zip(axes, shown, strict=False):
-            relutail.plot(result, "anderson_accept", ax=ax).set(
-                xlabel="", ylabel=""
-            ).get_legend().remove()
+            relutail.plot(result, "anderson_accept", ax=ax).get_legend().remove()
+            ax.set(xlabel="", ylabel="")
             ax.set_title(name, fontsize=10)
         for ax in axes[len(shown) :]:
             ax.set_visible(False)
