@@ -83,6 +83,7 @@ def test_an_accelerators_memory_refuses(monkeypatch):
 
 
 @linux_only
+@pytest.mark.slow
 def test_a_forked_worker_is_told_to_spawn(tmp_path):
     code = """
 import multiprocessing, relutail

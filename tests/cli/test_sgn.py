@@ -122,6 +122,7 @@ def test_divergence_is_an_error_that_keeps_the_probes_made(command, tmp_path):
 
 @pytest.mark.skipif(sys.platform == "win32", reason="POSIX signals and limits")
 @pytest.mark.usefixtures("no_figure")
+@pytest.mark.slow
 def test_after_ctrl_c_a_kill_and_a_full_disk_the_numbers_are_an_unbroken_run_s(command, tmp_path):
     command = [*command, "--batch-norm", "--steps", "100"]
     program, out = [sys.executable, "-c", LONG_PROBES, *command], tmp_path / "out"

@@ -27,6 +27,7 @@ SIZES = {
 @pytest.mark.usefixtures("quick_compilation")
 @pytest.mark.parametrize("batch_norm", [False, True])
 @pytest.mark.parametrize("model", SIZES)
+@pytest.mark.slow
 def test_every_network_is_probed_on_cifar10_at_its_real_size(model, batch_norm):
     data = {"dataset": "cifar10", "data_dir": REAL, "examples": 8}
     result = study(model=model, batch_norm=batch_norm, steps=0, probe_b=[1, 4096], **data, **SMALL)
@@ -39,6 +40,7 @@ def test_every_network_is_probed_on_cifar10_at_its_real_size(model, batch_norm):
 
 
 @real_files
+@pytest.mark.slow
 def test_lenet_on_mnist_leaves_the_gaussian_line_at_small_batches_only():
     data = {"dataset": "mnist", "data_dir": REAL, "examples": 2000}
     result = study(b=64, lr=0.02, steps=300, every=300, probe_b=[32, 4096], directions=256, **data)
