@@ -55,9 +55,14 @@ def is_list(value: Any) -> bool:
     return isinstance(value, Iterable) and not one and getattr(value, "ndim", 1) > 0
 
 
+def plain(given: Any) -> Any:
+    """An array, or a coordinate of an earlier result, as Python's own values."""
+    return given.__array__().tolist() if hasattr(given, "__array__") else given
+
+
 def listed(name: str, given: Any) -> list[Any]:
     """The values of an option that takes one or several."""
-    values = given.tolist() if hasattr(given, "tolist") else given
+    values = plain(given)
     values = list(values) if is_list(values) else [values]
     if not values:
         raise InputError(f"{name} has no values. Give at least one.")

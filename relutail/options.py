@@ -76,7 +76,7 @@ def settle(table: Any, given: Settings, where_they_apply: Collection[str] = ()) 
     for name in given.keys() - options.keys():
         raise InputError(f"There is no option {name!r}.{checks.suggest(name, options)}")
     for name, option in options.items():
-        value = given.get(name)
+        value = checks.plain(given.get(name))
         if not option.applies(settings):
             if value is not None and name not in where_they_apply:
                 raise InputError(

@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from relutail import checks, jobs, progress
+from relutail import checks, jobs
 from relutail.checks import InputError
 from relutail.gate.options import Predicted
 from relutail.gate.sweeps import AXES, Sweep
 from relutail.gate.tasks import TASKS
-from relutail.options import Progress, keywords_of, options_of, without_older_values
+from relutail.options import Progress, keywords_of, options_of, table, without_older_values
+from relutail.progress import shown
 from relutail.results import views
 from relutail.results.format import stamp
 from relutail.theory import prediction
@@ -42,8 +43,13 @@ class PredictionResult(Prediction):
         return views.to_html(self)
 
 
-@keywords_of(Predicted)
-def predict(**options: Any) -> PredictionResult | xr.Dataset:
+@table
+class _PredictKeywords(Predicted):
+    progress: Progress | bool | None = None
+
+
+@keywords_of(_PredictKeywords)
+def predict(*, progress: Any = None, **options: Any) -> PredictionResult | xr.Dataset:
     """The index α of the stationary power tail: the root of lim (E ‖Aₙ⋯A₁z‖^α)^(1/n) = 1.
 
     >>> round(predict(d=10, b=4, lr=0.6).alpha, 3)
@@ -52,10 +58,10 @@ def predict(**options: Any) -> PredictionResult | xr.Dataset:
     For single values the result has `alpha` (or else `alpha_above`), `lyapunov`,
     `lr_infinite_variance`, `lr_diverges`, `method` and `notes`; from particles, also each number's
     standard error, as in `alpha_error`. `d`, `b`, `lr` and `algorithm` may be lists, and then it
-    is an xarray Dataset of the same.
+    is an xarray Dataset of the same. `progress` is as for `simulate`.
     """
     job = PredictJob(options)
-    with progress.shown(job.name) as report:
+    with shown(job.name, progress) as report:
         predictions = job.predictions(report)
     if not job.listed:
         return PredictionResult(**vars(predictions[0]), _job=job)

@@ -82,7 +82,8 @@ def shared_options(result: xr.Dataset, axes: Sequence[str]) -> dict[str, Any]:
     config = {name: np.atleast_1d(value).tolist() for name, value in config_of(result).items()}
     for axis in axes:
         values = np.unique(result[axis].values).tolist() if axis in result.variables else []
-        if any(v not in config.get(axis, []) and v == v and v != "none" for v in values):
+        foreign = any(v not in config.get(axis, []) and v == v and v != "none" for v in values)
+        if foreign or (axis in result.indexes and not result.indexes[axis].is_unique):
             return {}
     return {name: values[0] for name, values in config.items() if len(values) == 1}
 

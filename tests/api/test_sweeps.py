@@ -60,6 +60,19 @@ def test_a_swept_option_gives_the_cells_of_single_runs(name, tmp_path, monkeypat
     relutail.sweep(**TINY | others | {name: values}, out=tmp_path, progress=pytest.fail)
 
 
+def test_a_results_coordinates_and_other_arrays_serve_as_values():
+    grid = relutail.sweep(**TINY | {"d": [3, 5]})
+    again = relutail.sweep(**TINY | {"d": grid.d, "b": grid.b[0], "seed": np.array(0)})
+    xr.testing.assert_identical(again.alpha, grid.alpha)
+    assert relutail.predict(d=grid.d[1], b=4, lr=0.6) == relutail.predict(d=5, b=4, lr=0.6)
+
+
+def test_a_prediction_reports_its_progress():
+    reports = []
+    relutail.predict(d=[5, 10], b=4, lr=0.6, progress=lambda *report: reports.append(report))
+    assert reports == [(1, 2), (2, 2)]
+
+
 def test_optimisers_are_swept_by_name():
     grid = relutail.sweep(optimizer=[None, optax.adam], **TINY)
     assert grid.optimizer.values.tolist() == ["adam", "none"]

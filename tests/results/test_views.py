@@ -138,6 +138,13 @@ def test_joined_runs_claim_nothing_from_the_first_runs_configuration():
     assert table.query("seed == 13").alpha.tolist() == runs[1].alpha.values.ravel().tolist()
 
 
+def test_runs_joined_at_the_same_labels_claim_nothing_either():
+    runs = [relutail.sweep(d=[3, 9], **TINY | {"steps": steps}) for steps in (12, 13)]
+    table = relutail.table(xr.concat(runs, "lr", join="outer"))
+    assert "steps" not in table
+    assert table.alpha.tolist() == [alpha for run in runs for alpha in run.alpha.values.ravel()]
+
+
 def test_selections_from_the_other_kinds():
     study, theory, tail = (
         relutail.load(FIXTURES / f"{k}-v1") for k in ("sgn", "predict", "estimate")

@@ -132,6 +132,7 @@ class _Sweep:
     def against_theory(self, ax: "Axes") -> None:
         handles = []
         for label, records, style in self._styled():
+            records = [r for r in records if np.isfinite(r.values["alpha_tail"])]
             x, y = _field(records, "alpha_theory"), _field(records, "alpha_tail")
             bars = [y - _field(records, "alpha_tail_low"), _field(records, "alpha_tail_high") - y]
             handles.append(ax.errorbar(x, y, bars, linestyle="", capsize=2, label=label, **style))
