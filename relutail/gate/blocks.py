@@ -27,6 +27,10 @@ from relutail.gate.plan import Group
 from relutail.gate.replicas import InTraining, settings_for
 from relutail.gate.tasks import Parameters
 
+# XLA stops at 256 bits unless asked. With AVX-512 this halves the time of the random numbers, and
+# other processors and accelerators pass over it.
+WIDEST_VECTORS = {"xla_cpu_prefer_vector_width": 512}
+
 
 def compiled(group: Group, mesh: Mesh, **compiler_options: Any) -> Callable:
     """The group's `stretch`, compiled for the devices of `mesh`."""
@@ -47,7 +51,7 @@ def compiled(group: Group, mesh: Mesh, **compiler_options: Any) -> Callable:
                 Clock(*[step] * len(Clock._fields)),
             )
         )
-        options = tuple(compiler_options.items())
+        options = tuple((WIDEST_VECTORS | compiler_options).items())
         return compile_once(group.program, shape, mesh, structure, tuple(leaves), options)
 
 
