@@ -74,7 +74,7 @@ def draw_rate(tile: int, lanes: int, normals: float) -> float:
     """Normals a second from the tuned generator alone, on every core or device."""
     steps, index = int(normals / (2 * tile * lanes)), np.arange(tile)[:, None]
 
-    @jax.jit
+    @partial(jax.jit, compiler_options=blocks.WIDEST_VECTORS)
     def draw(replicas: jax.Array) -> jax.Array:
         def step(number: jax.Array, _: jax.Array) -> jax.Array:
             return draws.normal_pairs((jnp.uint32(0), replicas), number, draws.Stream.INPUTS, index)
@@ -166,24 +166,29 @@ def shell() -> None:
             )
 
 
+def sweep_and_save(count: int) -> tuple[float, float, float]:
+    """Seconds for a sweep of tiny cells, for the same with `out`, and for the latter's saves."""
+    cells = {"d": range(1, 21), "lr": np.geomspace(1e-3, 1e-2, count // 20)}
+    sweep = partial(relutail.sweep, replicas=16, steps=10, progress=False, **cells)
+    spent, save = [], ResultFolder.save
+
+    def timed(*arguments: object) -> None:
+        spent.append(seconds(partial(save, *arguments)))
+
+    with tempfile.TemporaryDirectory() as out, mock.patch.object(ResultFolder, "save", timed):
+        return seconds(sweep), seconds(partial(sweep, out=out)), sum(spent)
+
+
 def saving() -> None:
-    print("\nSweeps of tiny cells, in seconds.")
+    print("\nSweeps of tiny cells, in seconds, median of five.")
     relutail.plot(relutail.sweep(d=[1, 2], replicas=16, steps=10))
     for count in 200, 2000:
-        cells = {"d": range(1, 21), "lr": np.geomspace(1e-3, 1e-2, count // 20)}
-        sweep = partial(relutail.sweep, replicas=16, steps=10, progress=False, **cells)
-        spent: list[float] = []
-
-        def timed(
-            *arguments: object, spent: list[float] = spent, save: Callable = ResultFolder.save
-        ) -> None:
-            spent.append(seconds(partial(save, *arguments)))
-
-        with tempfile.TemporaryDirectory() as out, mock.patch.object(ResultFolder, "save", timed):
-            plain, saved = seconds(sweep), seconds(partial(sweep, out=out))
+        plain, saved, saves = np.array([sweep_and_save(count) for _ in range(5)]).T
+        share = saves / saved
         print(
-            f"{count:5,} cells: {plain:6.2f} unsaved, {saved:6.2f} saved and drawn. "
-            f"Its {len(spent)} saves took {sum(spent) / saved:.0%} of that [20%]"
+            f"{count:5,} cells: {np.median(plain):6.2f} unsaved, {np.median(saved):6.2f} saved and "
+            f"drawn, of which saving is {np.median(share):.0%} ({share.min():.0%} to "
+            f"{share.max():.0%}){' [20%]' * (count == 2000)}"
         )
 
 

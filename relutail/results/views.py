@@ -95,7 +95,7 @@ def to_json(result: xr.Dataset) -> str:
 
 def to_csv(result: xr.Dataset) -> str:
     kind, dataset = _checked(result)
-    rows, text = _defined(kind.rows(dataset)), io.StringIO()
+    rows, text = kind.rows(dataset), io.StringIO()
     writer = csv.DictWriter(text, list(dict.fromkeys(key for row in rows for key in row)))
     writer.writeheader()
     writer.writerows({key: _csv_cell(value) for key, value in row.items()} for row in rows)
@@ -170,6 +170,8 @@ def _defined(value: Any) -> Any:
 
 
 def _csv_cell(value: Any) -> Any:
-    value = " ".join(value) if isinstance(value, list) else value
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    value = " ".join(value) if isinstance(value, list | tuple) else value
     # A spreadsheet would run such text as a formula.
     return f"'{value}" if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")) else value
