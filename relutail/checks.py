@@ -57,6 +57,8 @@ def is_list(value: Any) -> bool:
 
 def plain(given: Any) -> Any:
     """An array, or a coordinate of an earlier result, as Python's own values."""
+    if hasattr(given, "tolist"):  # first, since NumPy cannot read a tensor on a GPU
+        return given.tolist()
     return given.__array__().tolist() if hasattr(given, "__array__") else given
 
 

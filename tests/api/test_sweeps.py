@@ -67,6 +67,20 @@ def test_a_results_coordinates_and_other_arrays_serve_as_values():
     assert relutail.predict(d=grid.d[1], b=4, lr=0.6) == relutail.predict(d=5, b=4, lr=0.6)
 
 
+def test_a_tensor_that_numpy_cannot_read_serves_as_a_list():
+    class OnAnotherDevice:
+        def __iter__(self):
+            return iter(self.tolist())
+
+        def __array__(self):
+            raise TypeError("Copy the tensor to the host first.")
+
+        def tolist(self):
+            return [3, 5]
+
+    assert relutail.sweep(**TINY | {"d": OnAnotherDevice()}).d.values.tolist() == [3, 5]
+
+
 def test_a_prediction_reports_its_progress():
     reports = []
     relutail.predict(d=[5, 10], b=4, lr=0.6, progress=lambda *report: reports.append(report))
