@@ -1,1 +1,1 @@
-"""The user's data files, as arrays."""
+"""The user's logs, tables and arrays, as `Data`. `files` and `objects` are the ways in."""

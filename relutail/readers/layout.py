@@ -1,19 +1,20 @@
 """The layout of a text table, from its first lines: separator, header and numeric columns."""
 
 import csv
+import io
 import re
 import statistics
-import unicodedata
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from relutail.checks import InputError
-from relutail.readers.numbers import is_number, is_text, parse, quoted
+from relutail.readers.names import folded
+from relutail.readers.numbers import is_number, is_text, parse
 
 WHOLE_LINE, SPACES = "\x1f", " "  # no table holds the first, so it splits nothing
-_COMMENT = "\x1e"  # stands in for a comment, to keep the line numbers
-_MOST_LINES_ABOVE = 50
+COMMENT = "\x1e"  # stands in for a comment, to keep the line numbers
+MOST_LINES = 50  # above a table, or within one row
 _HOLDS_A_NUMBER = re.compile(r"(?<![\w.])\d|^#")
+_YEAR = re.compile(r"19\d\d|20[0-4]\d")
 
 Row = tuple[int, list[str]]  # the line number, and the cells
 
@@ -22,109 +23,112 @@ Row = tuple[int, list[str]]  # the line number, and the cells
 class Layout:
     separator: str
     first_line: int  # of the data, which may start with blank lines
-    names: list[str]  # of every column; its position, from 1, if it has no other
+    header: list[str]  # of every column; empty where it has no name
     numeric: list[int]
-    lines_above: int  # that hold something, besides the header
+    row_numbers: bool  # in the first column
+    remarks: list[str]
 
 
-def split(lines: Iterable[str], separator: str) -> Iterator[Row]:
+def tidy(text: str, separator: str) -> str:
+    """`text` without its comments. A line with cells in it may be a row that starts with #."""
     if separator == SPACES:
-        lines = (line.replace("\t", " ").strip() for line in lines)
-    elif separator == WHOLE_LINE:
-        lines = (line.rstrip(",; \t\r\n") for line in lines)
-    lines = (_COMMENT if _is_comment(line, separator) else line for line in lines)
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=False)
-    line = 1
+        text = re.sub(r"\n +", "\n", "\n" + text.replace("\t", " "))[1:]
+    if separator in (SPACES, WHOLE_LINE):
+        ends = " " if separator == SPACES else ",; \t"
+        if any(end in text for end in ends):
+            text = re.sub(rf"(?m)(?<![{ends}])[{ends}]++$", "", text)
+    rest = ".*" if separator == SPACES else f"[^{separator}\n]*"
+    return re.sub(rf"\n(# |```){rest}(?![^\n])", "\n" + COMMENT, "\n" + text)[1:]
+
+
+def _rows(text: str, separator: str, last_resort: bool = False) -> list[Row]:
+    """The rows that hold something. They may differ in width, which pandas would not tell."""
+    lines = io.StringIO(tidy(text, separator))
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    rows, line = [], 1
     try:
         for cells in reader:
-            if reader.line_num > line + _MOST_LINES_ABOVE:
+            if reader.line_num > line + MOST_LINES:
                 raise csv.Error("a quotation mark is not closed")
-            if cells != [_COMMENT]:
-                yield line, cells
+            if _filled(cells):
+                rows.append((line, cells))
             line = reader.line_num + 1
     except csv.Error as error:
-        raise InputError(f"Line {line} cannot be read: {error}. Check its quotes.") from None
+        if last_resort:
+            raise InputError(f"Line {line} cannot be read: {error}. Check its quotes.") from None
+        return []
+    return rows
 
 
-def find(head: list[str], column: str | None, decimal: str | None) -> Layout:
+def find(head: str, column: str | None, decimal: str | None) -> Layout | None:
+    """None if there is no column of numbers."""
     separator = _separator(head, column, decimal)
-    rows = _filled_rows(head, separator)
+    rows = _rows(head, separator, last_resort=True)
     width = _usual_width(rows)
     numeric = [place for place in range(width) if _mostly_numbers(rows, place)]
     if not numeric:
-        example = f" Line {rows[-1][0]} is {quoted(head[rows[-1][0] - 1])}." if rows else ""
-        raise InputError(
-            f"No column of numbers was found.{example} "
-            "The file must be UTF-8 text, CSV or TSV, or .npy or .npz."
-        )
-    start = _first_data_row(rows, numeric, column)
+        return None
+    start, remarks = _first_data_row(rows, numeric, column), []
+    if not start and _numbers_are_names(rows, numeric):
+        start, remarks = 1, [f"Line {rows[0][0]} was read as the header. If it is data, add one."]
     above = [cells for _, cells in rows[:start]]
-    first_line = rows[start - 1][0] + 1 if start else rows[0][0]
     # NumPy writes its header as a comment.
-    comments = [line[2:] for line in head[: rows[start][0]] if line.startswith("# ")]
-    names = _header(above or [cells for _, cells in _filled_rows(comments, separator)], column)
-    if len(names) != width and (separator == SPACES or not above or _filled(names) < len(numeric)):
-        names = []  # a title
-    lines_above = max(len(above) - bool(names), 0)
-    names = [name.removeprefix("# ").strip() for name in names] or [""] * width
-    labels = [name or str(place) for place, name in enumerate(names, 1)]
-    numeric = [place for place in numeric if place < len(labels)]
-    return Layout(separator, first_line, labels, numeric, lines_above)
+    comments = [line[2:] for line in head.split("\n")[: rows[start][0]] if line.startswith("# ")]
+    offered = above or [cells for _, cells in _rows("\n".join(comments), separator)]
+    # The row that names `column`, or else the fullest, and the lowest of those.
+    header = max(offered[::-1], key=lambda row: (_names(row, column), _filled(row)), default=[])
+    firsts = [cells[0].strip() for _, cells in rows[start:]]
+    numbered = width > 1 and all(map(str.isdecimal, firsts))
+    named = separator != "," and _names(header, column)  # an extra comma may be a decimal mark
+    if above and len(header) == width - 1 and _has_row_names(head, rows[start:], named):
+        header = ["", *header]
+    if len(header) != width and (
+        separator == SPACES or not above or _filled(header) < len(numeric)
+    ):
+        header = []  # a title
+    first_line = rows[start - 1][0] + 1 if start else rows[0][0]
+    if len(above) > bool(header):
+        remarks.append(f"The data start at line {first_line}; the text above was skipped.")
+    numbered = numbered and bool(header) and not header[0].strip()
+    header = [name.removeprefix("# ").strip() for name in header] or [""] * width
+    numeric = [place for place in numeric if place < len(header)]
+    return Layout(separator, first_line, header, numeric, numbered, remarks)
 
 
-def same_name(a: str, b: str) -> bool:
-    a, b = (" ".join(unicodedata.normalize("NFKC", name).casefold().split()) for name in (a, b))
-    return a == b
-
-
-def _is_comment(line: str, separator: str) -> bool:
-    """A line with cells in it may be a row whose first cell starts with #."""
-    return line.startswith(("# ", "```")) and (separator == SPACES or separator not in line)
-
-
-def _separator(head: list[str], column: str | None, decimal: str | None) -> str:
-    for separator in "\t;|":
-        if _splits_numbers(_filled_rows(head, separator)):
+def _separator(head: str, column: str | None, decimal: str | None) -> str:
+    for separator in "\t;|,":
+        rows = _rows(head, separator)
+        if (separator != "," and _splits_numbers(rows)) or _fills_one_column(rows):
             return separator
-    whole = _filled_rows(head, WHOLE_LINE)
+    whole, spaced = _rows(head, WHOLE_LINE), _rows(head, SPACES)
     if _mostly_numbers(whole, 0):
         asked = decimal and column is None and parse(whole[-1][1][0], decimal) is not None
         if asked or not _is_also_a_table(head, whole):
             return WHOLE_LINE
     # Commas inside space-separated numbers are decimal marks.
-    spaced = _filled_rows(head, SPACES)
-    if _splits_numbers(spaced) and all(
-        _mostly_numbers(spaced, place) for place in range(_usual_width(spaced))
-    ):
-        return SPACES
-    if _splits_numbers(spaced) and not _splits_numbers(_filled_rows(head, ",")):
+    all_numbers = all(_mostly_numbers(spaced, place) for place in range(_usual_width(spaced)))
+    if _splits_numbers(spaced) and (all_numbers or not _splits_numbers(_rows(head, ","))):
         return SPACES
     return ","
 
 
-def _is_also_a_table(head: list[str], whole: list[Row]) -> bool:
+def _fills_one_column(rows: list[Row]) -> bool:
+    """Whether a header names several columns, and all but one are empty."""
+    shapes = {(len(cells), _filled(cells)) for _, cells in rows[1:]}
+    return bool(shapes) and _filled(rows[0][1]) > 1 and shapes == {(len(rows[0][1]), 1)}
+
+
+def _is_also_a_table(head: str, whole: list[Row]) -> bool:
     """Whether lines such as 12,5 or 1 234 may well be two columns."""
-    start = next(place for place, (_, cells) in enumerate(whole) if is_number(cells[0]))
+    numbers = [place for place, (_, cells) in enumerate(whole) if is_number(cells[0])]
     for separator in (",", SPACES):
-        widths = [_filled(cells) for _, cells in _filled_rows(head, separator)]
-        data = [
-            width for width, (_, cells) in zip(widths, whole, strict=False) if is_number(cells[0])
-        ]
-        header = widths[start - 1] if start else None
-        if min(data) == max(data) > 1 and header in (None, data[0]):
-            return True
-        if separator == "," and header == max(data) > 1:
+        widths = {line: _filled(cells) for line, cells in _rows(head, separator)}
+        data = {widths.get(whole[place][0], 0) for place in numbers}
+        header = widths.get(whole[numbers[0] - 1][0]) if numbers[0] else None
+        even = len(data) == 1 and header in (None, *data)
+        if max(data) > 1 and (even or (separator == "," and header == max(data))):
             return True
     return False
-
-
-def _filled_rows(lines: list[str], separator: str) -> list[Row]:
-    try:
-        return [(line, cells) for line, cells in split(lines, separator) if _filled(cells)]
-    except InputError:
-        if separator == ",":  # the last resort, so the user must hear of it
-            raise
-        return []
 
 
 def _filled(cells: list[str]) -> int:
@@ -145,14 +149,13 @@ def _splits_numbers(rows: list[Row]) -> bool:
 def _mostly_numbers(rows: list[Row], place: int) -> bool:
     cells = [cells[place] for _, cells in rows if place < len(cells)]
     first = next((index for index, cell in enumerate(cells) if is_number(cell)), len(cells))
-    rest = cells[min(first, _MOST_LINES_ABOVE) :]
+    rest = cells[min(first, MOST_LINES) :]
     return sum(map(is_number, rest)) > sum(map(is_text, rest))
 
 
 def _first_data_row(rows: list[Row], numeric: list[int], column: str | None) -> int:
     """The place of the row after the titles and headers. Text below that row is an error."""
-    top = rows[:_MOST_LINES_ABOVE]
-    start = 0
+    top, start = rows[:MOST_LINES], 0
     for place, (line, cells) in enumerate(top[:-1]):
         # Details above a header, such as "Rows,300", are narrower than it is.
         if any(_filled(earlier) >= _filled(cells) for _, earlier in top[start:place]):
@@ -163,22 +166,37 @@ def _first_data_row(rows: list[Row], numeric: list[int], column: str | None) -> 
         if heading and start and line_above == line - 1 and _filled(above) == _filled(cells):
             # Right below what may be the header, this may be a spoilt row of data.
             wordy = not any(_HOLDS_A_NUMBER.search(cell.strip()) for cell in held)
-            below_title = len(cells) == 1 and not _names(above, column)
-            heading = wordy and (below_title or len(held) > 1)
+            heading = wordy and (len(held) > 1 or (len(cells) == 1 and not _names(above, column)))
         if heading or _names(cells, column):
             start = place + 1
     return start
 
 
+def _numbers_are_names(rows: list[Row], numeric: list[int]) -> bool:
+    """Whether a first row with no text above the numbers is a header all the same."""
+    first, *rest = (cells for _, cells in rows)
+    if len(rest) < 2:
+        return False
+    if not first[0] and all(first[1:]) and all(cells[0].isdecimal() for cells in rest):
+        return numeric == [0] or first[1] == "0" or rest[0][0] == "0"  # above pandas' index
+    years = [all(at < len(row) and _YEAR.fullmatch(row[at]) for at in numeric) for _, row in rows]
+    fractions = any(not cell.isdecimal() and is_number(cell) for cell in rest[0] + rest[1])
+    if years[0] and not all(years[1:3]):
+        return len(numeric) > 1 or (not any(years[1:]) and (fractions or len(first) > 1))
+    return fractions and len(first) > 2 and first == list(map(str, range(len(first))))
+
+
+def _has_row_names(head: str, rows: list[Row], named: bool) -> bool:
+    """Whether a row that is one name short is the header of R's write.table, and no title."""
+    firsts = [cells[0] for _, cells in rows]
+    counted = any(firsts == [str(start + at) for at in range(len(rows))] for start in (0, 1))
+    in_quotes = all(line[:1] == '"' for line in head.split("\n")[rows[0][0] - 2 : rows[0][0]])
+    alike = all(map(str.isdecimal, firsts)) or all(map(is_text, firsts))
+    return counted or ((in_quotes or named) and alike and len(set(firsts)) == len(rows))
+
+
 def _names(cells: list[str], column: str | None) -> bool:
     """Whether `cells` hold the name `column`, and it is not a position."""
-    if column is None or (column.isdecimal() and int(column) <= len(cells)):
+    if column is None or (column.isdecimal() and len(column) < 10 and int(column) <= len(cells)):
         return False
-    return any(same_name(cell.removeprefix("# "), column) for cell in cells)
-
-
-def _header(above: list[list[str]], column: str | None) -> list[str]:
-    """The row that names `column`, or else the fullest, and the lowest of those."""
-    return max(
-        reversed(above), key=lambda cells: (_names(cells, column), _filled(cells)), default=[]
-    )
+    return any(folded(cell.removeprefix("# ")) == folded(column) for cell in cells)

@@ -1,38 +1,42 @@
 """Numbers as people write them: with a decimal point or a decimal comma, grouped or not."""
 
+import contextlib
 import math
 import re
+from itertools import takewhile
 
 import numpy as np
 
 from relutail.checks import InputError
+from relutail.readers.names import quoted
 
 DECIMAL_MARKS = (".", ",")
+# A column's cells are kept joined in blocks: as many small strings they take ten times the room.
+JOINT = "\0"
 _MISSING = frozenset({"", "nan", "-nan", "na", "n/a", "#n/a", "<na>", "null", "none"})
 _INFINITY = re.compile(r"[+-]?(inf|infinity|∞)", re.IGNORECASE)
 _PLAIN = {
-    ".": re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?"),
+    ".": re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?"),
     ",": re.compile(r"[+-]?\d+(,\d+)?([eE][+-]?\d+)?"),
 }
 _GROUPED = {
     mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}([{other}'’\s])(\d{{2,3}}\1)*\d{{3}}(\{mark}\d+)?")
     for mark, other in (DECIMAL_MARKS, DECIMAL_MARKS[::-1])
 }
-_LONGEST_NUMBER = 400
 
 
 def parse(cell: str, decimal: str) -> float | None:
     """The number in `cell`; NaN if it is missing; None if it is text."""
     cell = cell.strip().replace("−", "-")
-    if len(cell) > _LONGEST_NUMBER:
-        return None
     if _PLAIN[decimal].fullmatch(cell):
         return float(cell.replace(",", "."))
     if cell.lower() in _MISSING:
         return math.nan
     if grouped := _GROUPED[decimal].fullmatch(cell):
         return float(cell.replace(grouped[1], "").replace(",", "."))
-    return math.inf if _INFINITY.fullmatch(cell) else None
+    if _INFINITY.fullmatch(cell):
+        return -math.inf if cell[0] == "-" else math.inf
+    return None
 
 
 def is_text(cell: str) -> bool:
@@ -43,91 +47,59 @@ def is_number(cell: str) -> bool:
     return cell.strip().lower() not in _MISSING and not is_text(cell)
 
 
-def quoted(cell: str) -> str:
-    """`cell` for a message: short, and with its control characters escaped."""
-    cell = cell.strip()
-    return repr(cell if len(cell) <= 40 else cell[:39] + "…")
+def cells_of(blocks: list[str]) -> np.ndarray:
+    return np.array(JOINT.join(blocks).split(JOINT) if blocks else [], dtype=object)
 
 
-class NumberReader:
-    """Reads cells with both decimal marks at once, until one of the two meets a non-number."""
-
-    def __init__(self, decimal: str | None, point_is_usual: bool) -> None:
-        self._readings: dict[str, list[np.ndarray]] = {
-            mark: [] for mark in (DECIMAL_MARKS if decimal is None else [decimal])
-        }
-        self._point_is_usual = point_is_usual
-        self._ruled_out = ""
-        self._doubt: tuple[int, str, float, float] | None = None
-
-    @property
-    def marks(self) -> list[str]:
-        """The decimal marks that still fit."""
-        return list(self._readings)
-
-    def add(self, cells: list[str], lines: list[int]) -> None:
-        stops = {}
-        for mark, parts in self._readings.items():
-            parts.append(_leading_numbers(cells, mark))
-            if len(parts[-1]) < len(cells):
-                stops[mark] = len(parts[-1])
-        for mark in sorted(stops, key=stops.__getitem__):
-            self._give_up(mark, cells[stops[mark]], lines[stops[mark]])
-        latest = [parts[-1] for parts in self._readings.values()]
-        for place in np.flatnonzero(np.isinf(latest[0]))[:1]:
+def read(
+    blocks: list[str],
+    lines: np.ndarray,
+    decimal: str | None,
+    point_is_usual: bool = True,
+    are_steps: bool = False,
+) -> tuple[np.ndarray, str]:
+    """The numbers in a column's cells, and the one decimal mark with which all of them are."""
+    marked = any("." in block or "," in block for block in blocks)
+    marks = [decimal] if decimal else DECIMAL_MARKS[: 1 + marked]
+    readings = {mark: _leading_numbers(blocks, mark) for mark in marks}
+    fitting = [mark for mark in marks if len(readings[mark]) == len(lines)]
+    if not fitting:
+        cells, stops = cells_of(blocks), sorted(map(len, readings.values()))
+        found = [f"line {lines[stop]} holds {quoted(cells[stop])}" for stop in stops]
+        if is_text(cells[stops[-1]]):
             raise InputError(
-                f"Line {lines[place]} holds {quoted(cells[place])}, which is infinite. "
-                "Remove or correct it: to drop it silently would cut the tail."
+                f"There is text among the numbers: {found[-1]}. "
+                "Make it a bare number, or leave the cell empty."
             )
-        if len(latest) == 2:
-            point, comma = latest
-            present = np.flatnonzero(~np.isnan(point))
-            # A program writes 1.234 with a point in every number; among 12 and 345 it may be 1234.
-            self._point_is_usual &= all("." in cells[place] for place in present)
-            for place in present[point[present] != comma[present]][:1]:
-                self._doubt = self._doubt or (
-                    lines[place],
-                    cells[place],
-                    point[place],
-                    comma[place],
+        cause = f"but --decimal is {decimal!r}" if decimal else f"and {found[0]}"
+        raise InputError(f"The decimal marks disagree: {found[-1]}, {cause}. Use one of them.")
+    if are_steps and len(fitting) == 2:  # step 1,000 is not step 1
+        fitting = ["," if (readings[","] > readings["."]).any() else "."]
+    if len(fitting) == 2:
+        point, comma = readings.values()
+        present = ~np.isnan(point)
+        # A program writes 1.234 with a point in every number; among 12 and 345 it may be 1234.
+        if not point_is_usual or sum(block.count(".") for block in blocks) < present.sum():
+            for at in np.flatnonzero(present & (point != comma))[:1]:
+                raise InputError(
+                    f"Line {lines[at]} is ambiguous: {quoted(cells_of(blocks)[at])} is "
+                    f"{point[at]:.15g} with a decimal point and {comma[at]:.15g} with a decimal "
+                    "comma. Pass --decimal . or --decimal ,"
                 )
-
-    def finish(self) -> tuple[np.ndarray, str]:
-        """The numbers, and the decimal mark that they were read with."""
-        if len(self._readings) == 2 and self._doubt and not self._point_is_usual:
-            line, cell, point, comma = self._doubt
-            raise InputError(
-                f"Line {line} is ambiguous: {quoted(cell)} is {point:.15g} with a decimal point "
-                f"and {comma:.15g} with a decimal comma. Pass --decimal . or --decimal ,"
-            )
-        mark, parts = next(iter(self._readings.items()))
-        return np.concatenate([[], *parts]), mark
-
-    def _give_up(self, mark: str, cell: str, line: int) -> None:
-        del self._readings[mark]
-        found = f"line {line} holds {quoted(cell)}"
-        if self._readings:
-            self._ruled_out = found
-        elif is_text(cell):
-            raise InputError(
-                f"There is text among the numbers: {found}. Correct it, or leave the cell empty."
-            )
-        else:
-            cause = f"and {self._ruled_out}" if self._ruled_out else f"but --decimal is {mark!r}"
-            raise InputError(f"The decimal marks disagree: {found}, {cause}. Use one of them.")
+    return readings[fitting[0]], fitting[0]
 
 
-def _leading_numbers(cells: list[str], decimal: str) -> np.ndarray:
+def _leading_numbers(blocks: list[str], decimal: str) -> np.ndarray:
     """The numbers up to the first cell that is text."""
-    joined = "\n".join(cells)
-    if "_" not in joined and (decimal == "." or "." not in joined):
-        try:  # the usual file, at NumPy's speed
-            return np.array(cells, dtype=np.float64)
-        except ValueError:
-            pass
-    numbers = []
-    for cell in cells:
-        if (number := parse(cell, decimal)) is None:
+    parts = [np.empty(0)]
+    for block in blocks:
+        cells = block.split(JOINT)
+        if "_" not in block and (decimal == "." or "." not in block):
+            with contextlib.suppress(ValueError):  # the usual block, at NumPy's speed
+                parts.append(np.array([cell or "nan" for cell in cells], dtype=np.float64))
+                continue
+        numbers = (parse(cell, decimal) for cell in cells)
+        parts.append(np.fromiter(takewhile(lambda x: x is not None, numbers), np.float64))
+        if len(parts[-1]) < len(cells):
             break
-        numbers.append(number)
-    return np.array(numbers, dtype=np.float64)
+    return np.concatenate(parts)

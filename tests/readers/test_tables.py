@@ -1,7 +1,6 @@
-"""Data files as people save them."""
+"""Text tables as people save them."""
 
 import io
-import zipfile
 
 import numpy as np
 import pandas as pd
@@ -10,20 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from relutail import InputError
-from relutail.readers import data
+from relutail.readers import cells, files
 
 VALUES = [1234.5, 0.25, -7.0, 98765.125, 3.5, 12.0]
 GERMAN = ["1.234,5", "0,25", "-7", "98.765,125", "3,5", "12"]
-
-
-@pytest.fixture
-def read(tmp_path):
-    def read(content, **options):
-        file = tmp_path / "data"
-        file.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return data.read(str(file), **options)
-
-    return read
 
 
 def lines(pattern, values=VALUES, end="\n"):
@@ -62,6 +51,7 @@ def lines(pattern, values=VALUES, end="\n"):
         (lines("{i} {}", GERMAN), "2"),
         ("Fire losses, 1980\n\nid,town,loss\n" + lines("{i},x,{}"), "Loss"),
         ("Report,,\nRows,6,\n,,\nid,loss,town\n" + lines("{i},{},x"), "loss"),
+        ("```\nloss\n" + lines("{}") + "\n```\n", None),
         ("sep=;\nid;loss\n-;EUR\n" + lines("{i};{}"), "loss"),
         ("town,2023,2024\n" + lines("x,{i},{}"), "2024"),
         ("day,loss\n" + lines("3{i} Jan 2024,{}"), None),
@@ -98,10 +88,7 @@ def test_empty_cells_are_missing_values(read, text):
         ("1\n2\n1_000\n", {}, "line 3"),
         ("1\n" * 60_000 + "x\n", {}, "line 60001"),
         ("1\n2\n\x1b[31mred\n", {}, r"'\\x1b\[31mred'"),
-        ("x\n1\n\n-inf\n", {}, "Line 4 holds '-inf', which is infinite"),
-        ("1.5\n" * 2000 + "inf\n", {}, "Line 2001 .* infinite"),
         ("56\n" * 2000 + "1.234\n", {}, "Line 2001 is ambiguous"),
-        ("1\n1e999\n", {}, "Line 2 .* infinite"),
         ("a,b,c\n1,x,2\n3,y,4\n", {}, "2 numeric columns: 'a', 'c'. Choose one with --column"),
         ("1,5\n2,25\n", {}, "2 numeric columns.*--decimal"),
         ("loss\n1,234\n56\n", {}, "Line 2 is ambiguous: '1,234' is 1234 .* 1.234 .*--decimal"),
@@ -111,6 +98,7 @@ def test_empty_cells_are_missing_values(read, text):
         ("x\n1.5\n", {"decimal": ","}, "--decimal is ','"),
         ("x\n1.5\n", {"decimal": "dot"}, "decimal must be"),
         ("a,b\n1,2\n1,234.5,3\n4,5\n", {"column": "b"}, "Line 3 has 3 cells"),
+        ('"a" "b"\n1 ""\n2 2\n3\n4 5\n', {"column": "a"}, "Line 4 has 1 cells"),
         ("a b\n1 2\n3\n4 5\n", {"column": "a"}, "Line 3 has 1 cells"),
         ('a,b\n"x,1\n' + "y,2\n" * 99, {}, "Line 2 cannot be read"),
         ("a,b\nx,1\ny,2\nTotal,3\n", {}, "Line 4 looks like a row of totals"),
@@ -119,9 +107,19 @@ def test_empty_cells_are_missing_values(read, text):
         ("x,x\n1,2\n", {"column": "x"}, "--column 1 or 2"),
         ("x,y\n1,2\n", {"column": "x", "vectors": True}, "Leave out"),
         ("loss\n", {}, "No column of numbers"),
-        ("1.5\n2.5\n".encode("utf-16"), {}, "UTF-8"),
-        ("", {}, "is empty"),
-        (b"\x93NUMPY\x01\x00broken", {}, "damaged"),
+        ("share\n1.52%\n2.5%\n", {}, "'2.5%'.*without units"),
+        (",share\n0,1.52%\n1,2.5%\n2,7%\n", {}, "row numbers: 'share' holds '1.52%'"),
+        ('"","share"\n"1","1.52%"\n"2","2.5%"\n', {"vectors": True}, "holds '1.52%'"),
+        (",x\n0,1.5\n1,2.5\n", {"column": "1"}, "row numbers, not data.*'x'"),
+        ("step,loss\n1,\n2,\n3,\n", {}, "'loss' is empty"),
+        ("step;loss\n1;\n2;\n3;\n", {}, "'loss' is empty"),
+        ("a,b\nx,438,03\ny,1,52\n", {"column": "a"}, "Line 2 has 3 cells"),
+        ("a;b\n1.5;2,5\n", {"vectors": True}, "decimal marks disagree"),
+        ("name,loss\na,\nb,\n", {}, "No column of numbers"),
+        ("value,count\n1,50\n2,7\n", {}, "--column.*--counts"),
+        ("x,n\n1,50\n2,7\n", {"column": "n", "counts": "n"}, "the same column"),
+        ("x\n" + "1\n" * 600 + '"2\n', {}, "line 602 is open"),
+        ("1\n2\n3\x004\n", {}, "line 3"),
     ],
     ids=lambda value: repr(value)[:30],
 )
@@ -139,42 +137,81 @@ def test_decimal_settles_an_ambiguity(read):
 
 def test_rows_as_vectors(read):
     assert read("x,name,y\n1,a,2\n3,b,4\n", vectors=True).values.tolist() == [[1, 2], [3, 4]]
+    assert read("x\ty\n1.234\t2,5\n", vectors=True).values.tolist() == [[1234, 2.5]]
 
 
-def saved(save, *arrays, **named):
-    buffer = io.BytesIO()
-    save(buffer, *arrays, **named)
-    return buffer.getvalue()
+@pytest.mark.parametrize(
+    ("text", "values", "at"),
+    [
+        ("x\n1\n\n-inf\n", [1, np.nan, -np.inf], [2, 3, 4]),
+        ("1\n1e999\n-∞\n", [1, np.inf, -np.inf], [1, 2, 3]),
+        ('name,x\n"a\nb",1\n# "note\n\nc,inf\n', [1, np.inf], [2, 6]),
+    ],
+)
+def test_infinities_are_kept_with_their_lines(read, text, values, at):
+    found = read(text)
+    np.testing.assert_array_equal(found.values, values)
+    assert (found.lines.tolist(), found.steps) == (at, None)
 
 
-def test_numpy_files(read):
-    table = np.arange(6.0).reshape(3, 2)
-    assert read(saved(np.save, table)).values.tolist() == table.tolist()
-    assert read(saved(np.save, table), column="2").values.tolist() == [1, 3, 5]
-    assert read(saved(np.savez, only=table)).values.shape == (3, 2)
-    assert read(saved(np.savez_compressed, a=table, B=[7]), column="b").values.tolist() == [7]
-    with pytest.raises(InputError, match="2 numeric arrays: 'a', 'b'"):
-        read(saved(np.savez, a=table, b=table))
-    with pytest.raises(InputError, match="not an array of numbers"):
-        read(saved(np.save, np.array([{}], dtype=object)))
+def test_rows_are_checked_and_numbered_across_chunks(read, monkeypatch):
+    monkeypatch.setattr(cells, "_CELLS_AT_ONCE", 1)  # chunks of 500 rows
+    rows = ["name,x", '"a\nb",0.5', *["a,1.5"] * 1200]
+    assert read("\n".join(rows)).lines.tolist() == [2, *range(4, 1204)]
+    for place in (500, 501, 502):
+        with pytest.raises(InputError, match=f"Line {place + 2} has 3 cells"):
+            read("\n".join([*rows[:place], "a,1,234.5", *rows[place:]]))
 
 
-def test_a_workbook_is_refused(read):
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w") as archive:
-        archive.writestr("xl/workbook.xml", "<workbook/>")
-    with pytest.raises(InputError, match="Save the numbers as CSV"):
-        read(buffer.getvalue())
+FRAME = pd.DataFrame({"a": VALUES, "b": 1.5, "c": 2.5})
 
 
-def test_size_limits(read, tmp_path, monkeypatch):
-    with (tmp_path / "huge").open("wb") as file:
-        file.truncate(data.MAX_BYTES + 1)  # sparse: it takes no room
-    with pytest.raises(InputError, match="The limit is 1 GB"):
-        data.read(str(tmp_path / "huge"))
-    monkeypatch.setattr(data, "MAX_BYTES", 10_000)
-    with pytest.raises(InputError, match="unpacked"):
-        read(saved(np.savez_compressed, np.zeros(10_000)))
+@pytest.mark.parametrize(
+    "text",
+    [
+        FRAME.to_csv(),
+        FRAME.set_axis([7, 3, 9, 9, 0, 1]).to_csv(),
+        FRAME.set_axis([0, 1, 2], axis=1).to_csv(),
+        FRAME.set_axis([0, 1, 2], axis=1).to_csv(index=False),
+        pd.read_csv(io.StringIO(FRAME.to_csv())).to_csv(),
+        FRAME.to_string(),
+    ],
+)
+def test_row_numbers_and_numbered_columns_are_not_data(read, text):
+    found = read(text, vectors=True)
+    assert (found.values.tolist(), found.steps) == (FRAME.to_numpy().tolist(), None)
+
+
+def test_a_series_saved_with_its_index_needs_no_column(read):
+    assert read(pd.Series(VALUES).to_csv()).values.tolist() == VALUES
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "2019,2020,2021\n" + lines("1,{},2"),
+        "town,2020,2021\n" + lines("x,{},2"),
+        "town,2020\n" + lines("x,{}"),
+    ],
+)
+def test_years_above_other_numbers_are_a_header(read, text):
+    found = read(text, column="2")
+    assert (found.values.tolist(), found.column) == (VALUES, "2020")
+    assert "Line 1 was read as the header" in found.remarks[0]
+
+
+def test_years_among_years_are_data(read):
+    assert read("2001,2003\n1999,2004\n2010,2011\n", column="2").values[0] == 2003
+    assert read("2000\n900\n40\n").values[0] == 2000
+
+
+@pytest.mark.parametrize(
+    "options", [{"counts": "n"}, {"counts": "2", "column": "1"}, {"counts": "N", "column": "size"}]
+)
+def test_counts_come_beside_their_values(read, options):
+    found = read("size,n\n1,1000000000\n2,30\n3,\n", **options)
+    assert found.values.tolist() == [1, 2, 3]
+    np.testing.assert_array_equal(found.counts, [10**9, 30, np.nan])
 
 
 @settings(max_examples=120, derandomize=True, deadline=None)
@@ -188,7 +225,42 @@ def test_what_pandas_writes_is_read_exactly(tmp_path_factory, values, marks, end
     file = tmp_path_factory.getbasetemp() / "table.csv"
     table = pd.DataFrame({"name": "a b", "x": [0.5, *values], "count": 3})
     table.to_csv(file, sep=marks[0], decimal=marks[1], lineterminator=end, quoting=quoting)
-    assert data.read(str(file), "x").values.ravel().tolist() == [0.5, *values]
+    assert files.read(str(file), "x").values.ravel().tolist() == [0.5, *values]
+
+
+@settings(max_examples=200)
+@given(
+    st.lists(
+        st.lists(
+            st.sampled_from(["", "7", "1.234", "0.5", "1e-", "."]) | st.floats().map(repr),
+            min_size=1,
+            max_size=3,
+        ),
+        max_size=4,
+    ),
+    st.sampled_from(",; "),
+)
+def test_the_fast_way_changes_no_answer(read, rows, separator):
+    text = "\n".join(map(separator.join, [["step", "x"], ["1", "2"], ["2", "3"], *rows]))
+
+    def answer():
+        try:
+            found = read(text, column="x")
+        except InputError as error:
+            return str(error)
+        return found.values.tobytes(), found.lines.tolist(), found.blank, found.remarks
+
+    fast = answer()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cells, "as_numbers", lambda *_: None)
+        assert answer() == fast
+
+
+@settings(max_examples=50)
+@given(st.lists(st.floats(allow_nan=False, allow_infinity=False), max_size=8))
+def test_a_plain_table_is_read_exactly(read, values):
+    values = [0.1 + 0.2, 0.04097352393619469, *values]
+    assert read("x\n" + lines("{!r}", values)).values.tolist() == values
 
 
 @settings(max_examples=300, derandomize=True, deadline=None)
@@ -197,8 +269,8 @@ def test_any_text_gives_numbers_or_a_refusal(tmp_path_factory, text, column):
     file = tmp_path_factory.getbasetemp() / "any.txt"
     file.write_text(text)
     try:
-        values = data.read(str(file), column).values
+        found = files.read(str(file), column)
     except InputError as error:
         assert "\n" not in str(error)
     else:
-        assert not np.isinf(values).any()
+        assert found.values.shape == found.lines.shape

@@ -1,0 +1,17 @@
+"""How much the readers take."""
+
+from relutail.checks import InputError
+from relutail.tails.sample import MAX_VALUES
+
+MAX_BYTES = 10**9
+
+
+def check_bytes(size: int, unpacked: bool = False) -> None:
+    if size > MAX_BYTES:
+        when = ", once it is unpacked" if unpacked else ""
+        raise InputError(f"The limit is {MAX_BYTES / 1e9:g} GB of data{when}. Pass a part of it.")
+
+
+def check_count(count: int, what: str = "numbers") -> None:
+    if count > MAX_VALUES:
+        raise InputError(f"The limit is {MAX_VALUES:,} {what}, not {count:,}. Pass a part of them.")

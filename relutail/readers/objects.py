@@ -1,0 +1,54 @@
+"""The way in for objects in memory: DataFrames, Series and torch tensors."""
+
+import sys
+from dataclasses import replace
+from typing import Any
+
+from relutail.checks import InputError
+from relutail.readers import limits
+from relutail.readers.data import Data, Request
+
+
+def read(x: Any, column: Any = None, counts: Any = None) -> Data:
+    """`counts` is an array, or a DataFrame's column. Any other kind of `x` passes through."""
+    named = isinstance(counts, str)
+    array = None if named else _without_tensors(counts)
+    if _is(x, "pandas", "DataFrame") or (_is(x, "pandas", "Series") and not named):
+        from relutail.readers import frames
+
+        column = None if column is None else str(column)
+        request = Request(column, counts if named else None, in_python=True)
+        data = frames.read(x, request, keep_rows=array is not None)
+        return data if named else replace(data, counts=array)
+    if column is not None or named:
+        option = "counts= as a name" if named else "column="
+        raise InputError(
+            f"{option} needs a pandas DataFrame, not {type(x).__name__}. Pass the values alone."
+        )
+    return Data(_without_tensors(x), counts=array)
+
+
+def _is(x: Any, package: str, kind: str) -> bool:
+    """Without importing `package`: if it is not loaded, `x` cannot come from it."""
+    return isinstance(x, getattr(sys.modules.get(package), kind, ()))
+
+
+def _without_tensors(x: Any) -> Any:
+    if (tensor := getattr(sys.modules.get("torch"), "Tensor", None)) is None:
+        return x
+    if isinstance(x, tensor):
+        return _from_tensor(x)
+    if isinstance(x, list | tuple) and any(issubclass(kind, tensor) for kind in set(map(type, x))):
+        return [_from_tensor(item) if isinstance(item, tensor) else item for item in x]
+    return x
+
+
+def _from_tensor(tensor: Any) -> Any:
+    if tensor.is_meta or tensor.is_complex():
+        held = "no values" if tensor.is_meta else "complex numbers"
+        raise InputError(f"The tensor holds {held}. Pass one of real numbers.")
+    limits.check_count(tensor.numel())
+    tensor = tensor.detach()
+    tensor = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
+    # To the host first, since Apple's GPUs have no float64; and NumPy has no bfloat16.
+    return tensor.cpu().double().numpy(force=True)
