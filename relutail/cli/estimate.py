@@ -42,14 +42,11 @@ def estimate(
 ) -> None:
     """Find your data's tail index, and whether it is a power law."""
     from relutail.api.estimate import estimate
-    from relutail.readers import data
-    from relutail.readers.numbers import quoted
+    from relutail.readers import files
     from relutail.tails.estimation import check_options
 
     check_options(method, k, tail)
-    found = data.read(file, column, decimal, vectors)
-    if found.column is not None and column is None:
-        warn(f"Read {quoted(found.column)}, the only numbers in the file.")
+    found = files.read(file, column, decimal, vectors)
     for remark in found.remarks:
         warn(remark)
     tail_index = estimate(found.values, method, k, tail)
