@@ -4,6 +4,7 @@
     python -m experiments.tail_accuracy --laws unknown      # laws that auto does not know
     python -m experiments.tail_accuracy --laws light --samples 500
     python -m experiments.tail_accuracy --n 1000000 --samples 10 --alone
+    python -m experiments.tail_accuracy --laws heavy-series --n 20000 --alone
 
 Errors and widths are relative to α. tailestim takes most of the time; --cache keeps its answers.
 """
@@ -11,13 +12,28 @@ Errors and widths are relative to α. tailestim takes most of the time; --cache 
 import argparse
 import json
 import logging
+import warnings
 from itertools import groupby
 from pathlib import Path
 
 import numpy as np
 
 import relutail
-from experiments.tail_laws import SUITES, Case
+from experiments import series_laws, tail_laws
+from experiments.sgd_laws import SGD
+from experiments.tail_laws import Case
+
+SUITES = {
+    "standard": tail_laws.STANDARD,
+    "varied": tail_laws.VARIED,
+    "design": tail_laws.DESIGN,
+    "unknown": tail_laws.UNKNOWN,
+    "sgd": SGD,
+    "light": tail_laws.LIGHT,
+    "off-list": tail_laws.OFF_LIST,
+    "heavy-series": series_laws.HEAVY,
+    "light-series": series_laws.LIGHT,
+}
 
 
 class Rival:
@@ -58,6 +74,7 @@ def measure(case: Case, n: int, samples: int, rival: Rival | None) -> dict[str, 
         row: dict[str, float] = {
             "power-law": found.verdict == "power-law",
             "no-power-law": found.verdict == "no-power-law",
+            "series": found.series,
         }
         if case.alpha is not None:
             # Where α is withheld, that is a miss; the error is that of the α which was withheld.
@@ -67,6 +84,7 @@ def measure(case: Case, n: int, samples: int, rival: Rival | None) -> dict[str, 
                 np.array([fit.alpha, fit.alpha_low, fit.alpha_high], float) / case.alpha
             )
             row |= {"error": alpha - 1, "covered": given and low <= 1 <= high, "width": high - low}
+            row["factor"] = high / low
             row["rival"] = rival.alpha(case, x, index) / case.alpha - 1 if rival else np.nan
         rows.append(row)
     return {key: np.array([row[key] for row in rows], float) for key in rows[0]}
@@ -86,7 +104,8 @@ def summarise(parts: list[dict[str, np.ndarray]], beside_rival: bool) -> dict[st
             row["tailestim median"] = np.nanmedian(abs(pooled["rival"]))
             row["RMSE ratio"] = row["RMSE"] / row["tailestim RMSE"]
         row |= {"coverage": pooled["covered"].mean(), "median width": np.nanmedian(pooled["width"])}
-    return row | {verdict: pooled[verdict].mean() for verdict in ("power-law", "no-power-law")}
+        row["median high ÷ low"] = np.nanmedian(pooled["factor"])
+    return row | {name: pooled[name].mean() for name in ("power-law", "no-power-law", "series")}
 
 
 def print_rows(rows: dict[str, dict[str, float]]) -> None:
@@ -102,11 +121,17 @@ def print_summary(families: dict[str, dict[str, float]]) -> None:
         return float(np.exp(np.mean([np.log(row["RMSE ratio"]) for row in rows])))
 
     rows = list(families.values())
+    for name in ("power-law", "no-power-law", "series"):
+        shares = [row[name] for row in rows]
+        print(f"{name}: {np.mean(shares):.3f} on average, {min(shares):.3f} to {max(shares):.3f}")
     if "coverage" in rows[0]:
+        print(f"Median high ÷ low: {np.median([row['median high ÷ low'] for row in rows]):.2f}")
         coverage = [row["coverage"] for row in rows]
         print(f"Coverage: {np.mean(coverage):.3f} on average, {min(coverage):.3f} at worst")
     if "RMSE ratio" in rows[0]:
         print(f"Geometric mean of the RMSE ratios: {geometric_mean(rows):.3f}")
+        ours, theirs = ([row[name] for row in rows] for name in ("RMSE", "tailestim RMSE"))
+        print(f"Ratio of the pooled RMSEs: {rmse(np.array(ours)) / rmse(np.array(theirs)):.3f}")
         if "stable" in families:
             others = [row for name, row in families.items() if name != "stable"]
             print(f"The same without stable: {geometric_mean(others):.3f}")
@@ -125,6 +150,7 @@ def main() -> None:
     parser.add_argument("--cache", type=Path, help="a file for tailestim's answers")
     options = parser.parse_args()
     logging.disable(logging.WARNING)  # tailestim warns of every resampling
+    warnings.simplefilter("ignore", UserWarning)  # as does a gate that is short of its own tail
 
     rival = None if options.alone else Rival(options.cache)
     families, settings = {}, {}

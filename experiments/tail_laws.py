@@ -248,10 +248,79 @@ LIGHT = [
     Case("geometric", "", None, lambda rng, n: rng.geometric(0.1, n).astype(float)),
 ]
 
-SUITES = {
-    "standard": STANDARD,
-    "varied": VARIED,
-    "design": DESIGN,
-    "unknown": UNKNOWN,
-    "light": LIGHT,
+
+def mixture(*parts: tuple[float, Draw]) -> Draw:
+    """Each part is a share and a law."""
+
+    def draw(rng: np.random.Generator, n: int) -> np.ndarray:
+        which = rng.choice(len(parts), n, p=[share for share, _ in parts])
+        return np.choose(which, [law(rng, n) for _, law in parts])
+
+    return draw
+
+
+def gaussian(scale: float, centre: float = 0) -> Draw:
+    return lambda rng, n: rng.normal(centre, scale, n)
+
+
+def exponential(scale: float) -> Draw:
+    return lambda rng, n: rng.exponential(scale, n)
+
+
+def lognormal(spread: float, centre: float = 0) -> Draw:
+    return lambda rng, n: rng.lognormal(centre, spread, n)
+
+
+def laplace(scale: float) -> Draw:
+    return lambda rng, n: rng.laplace(0, scale, n)
+
+
+def added(*laws: Draw) -> Draw:
+    return lambda rng, n: sum(law(rng, n) for law in laws)
+
+
+def with_variance(variance: Draw) -> Draw:
+    return lambda rng, n: rng.normal(0, np.sqrt(variance(rng, n)))
+
+
+def tempered_student(freedom: float, rate: float) -> Draw:
+    """Student's t, cut off exponentially."""
+    return lambda rng, n: np.minimum(
+        np.abs(rng.standard_t(freedom, n)), rng.exponential(1 / rate, n)
+    )
+
+
+# Light tails that are none of the rivals in `auto`'s list, and that look heavy from the body.
+_OFF_LIST: dict[str, Draw] = {
+    "logistic": lambda rng, n: rng.logistic(size=n),
+    "hyperbolic secant": lambda rng, n: np.log(np.tan(np.pi / 2 * rng.random(n))),
+    "normal-inverse Gaussian (1)": with_variance(lambda rng, n: rng.wald(1, 1, n)),
+    "normal-inverse Gaussian (0.3)": with_variance(lambda rng, n: rng.wald(1, 0.3, n)),
+    "variance-gamma": with_variance(lambda rng, n: rng.gamma(2, size=n)),
+    "Johnson SU": lambda rng, n: np.sinh(0.6 * rng.normal(size=n)),
+    "Gaussian × lognormal(0.5)": with_variance(lognormal(1)),
+    "tempered t(5)": tempered_student(5, 0.5),
+    "Gaussians 1 and 2, half each": mixture((0.5, gaussian(1)), (0.5, gaussian(2))),
+    "Gaussians 1 and 3, 10%": mixture((0.9, gaussian(1)), (0.1, gaussian(3))),
+    "Gaussians 1 and 3, 5%": mixture((0.95, gaussian(1)), (0.05, gaussian(3))),
+    "Gaussians 1 and 2, 5%": mixture((0.95, gaussian(1)), (0.05, gaussian(2))),
+    "Gaussians 1 and 5, 2%": mixture((0.98, gaussian(1)), (0.02, gaussian(5))),
+    "Gaussians 1 and 3, 1%": mixture((0.99, gaussian(1)), (0.01, gaussian(3))),
+    "Gaussians 1 and 10, 1%": mixture((0.99, gaussian(1)), (0.01, gaussian(10))),
+    "Gaussians 1, 2 and 4": mixture((0.7, gaussian(1)), (0.25, gaussian(2)), (0.05, gaussian(4))),
+    "Gaussians at 0 and 4": mixture((0.95, gaussian(1)), (0.05, gaussian(1, 4))),
+    "Gaussian and Laplace": mixture((0.8, gaussian(1)), (0.2, laplace(1.5))),
+    "exponentials 1 and 5, 10%": mixture((0.9, exponential(1)), (0.1, exponential(5))),
+    "exponentials 1 and 3, 20%": mixture((0.8, exponential(1)), (0.2, exponential(3))),
+    "two lognormals": mixture((0.85, lognormal(0.3)), (0.15, lognormal(0.5, 0.7))),
+    "Gaussian + Laplace": added(gaussian(1), laplace(1)),
+    "Gaussian + exponential": added(gaussian(1), exponential(1)),
+    "Gaussian(3) + exponential": added(gaussian(0.5, 3), exponential(1)),
+    "Gaussian + lognormal(0.6)": added(gaussian(1), lognormal(0.6)),
+    "uniform + exponential": added(lambda rng, n: rng.uniform(0, 3, n), exponential(1)),
+    "sum of 3 Laplaces": added(*[laplace(1)] * 3),
+    "sum of 4 lognormals(0.7)": added(*[lognormal(0.7)] * 4),
+    "inverse Gaussian": lambda rng, n: rng.wald(1, 1, n),
+    "weighted χ²": lambda rng, n: rng.chisquare(1, (n, 20)) @ (1 / np.arange(1, 21)),
 }
+OFF_LIST = [Case(name, "", None, draw) for name, draw in _OFF_LIST.items()]

@@ -7,7 +7,7 @@ import numpy as np
 
 from relutail.gate.replicas import Replicas
 from relutail.gate.tasks import TASKS
-from relutail.tails import estimate
+from relutail.tails import Log, estimate
 from relutail.tails.dependent import Rung, hill_ladder, trend_score
 from relutail.tails.fit import Z95
 from relutail.theory import onset
@@ -46,7 +46,7 @@ def _of_last_iterates(log_norm: np.ndarray) -> Tail:
     last = log_norm[:, -1].astype(float)
     if len(last) == 0 or last.max() - np.median(last) > 600:
         return Tail("inconclusive", "The last errors are 0, or span more than float64 can.")
-    found = estimate(np.exp(last - np.median(last)))
+    found = estimate(Log(np.exp(last - np.median(last))), series=False)
     if found.verdict != "power-law":
         return Tail(found.verdict, found.reason)
     return Tail(found.verdict, found.reason, found.alpha, found.alpha_low, found.alpha_high)

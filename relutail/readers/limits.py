@@ -1,7 +1,7 @@
 """How much the readers take."""
 
 from relutail.checks import InputError
-from relutail.tails.sample import MAX_VALUES
+from relutail.tails.values import MAX_VALUES
 
 MAX_BYTES = 10**9
 

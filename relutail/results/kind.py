@@ -1,7 +1,7 @@
 """What defines a kind of result, and the parts from which its summary is made."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -25,7 +25,8 @@ Summary = list[str | Table]  # an empty line is a gap
 
 class Drawing(NamedTuple):
     title: str
-    panels: dict[str, Callable[["Axes"], None]]
+    panels: Mapping[str, Callable[["Axes"], None]]
+    wide_first: bool = False  # the first panel has a row to itself
 
 
 @dataclass(frozen=True)

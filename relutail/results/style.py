@@ -56,6 +56,15 @@ def new_figure(
     return figure, axes
 
 
+def new_figure_under_banner(columns: int) -> tuple["Figure", np.ndarray]:
+    """The same, with first one panel as wide as the figure, and then a row of `columns`."""
+    figure, axes = new_figure(2, columns)
+    axes[0].set_subplotspec(axes[0].get_gridspec()[0, :])
+    for spare in axes[1:columns]:
+        spare.remove()
+    return figure, np.delete(axes, range(1, columns))
+
+
 def is_ours(ax: "Axes") -> bool:
     return ax.figure.get_gid() == _OURS
 

@@ -62,7 +62,7 @@ def plot(result: Any, panel: str | None = None, ax: "Axes | None" = None) -> "Fi
     there, in your own Matplotlib style, and `ax` is returned.
     """
     kind, dataset = _checked(result)
-    title, panels = kind.drawing(dataset)
+    title, panels, wide_first = kind.drawing(dataset)
     if panel is not None or ax is not None:
         name = checks.choice("panel", next(iter(panels)) if panel is None else panel, panels)
         panels = {name: panels[name]}
@@ -72,7 +72,10 @@ def plot(result: Any, panel: str | None = None, ax: "Axes | None" = None) -> "Fi
         panels[name](ax)
         return ax
     rows = 1 if len(panels) <= 3 else 2
-    figure, axes = style.new_figure(rows, math.ceil(len(panels) / rows))
+    if wide_first and len(panels) > 1:
+        figure, axes = style.new_figure_under_banner(len(panels) - 1)
+    else:
+        figure, axes = style.new_figure(rows, math.ceil(len(panels) / rows))
     with style.our_look():
         for own, draw in zip(axes, panels.values(), strict=False):
             draw(own)

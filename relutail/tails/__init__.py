@@ -2,5 +2,6 @@
 
 from relutail.tails.estimation import Estimate, estimate
 from relutail.tails.fit import Fit
+from relutail.tails.log import Log
 
-__all__ = ["Estimate", "Fit", "estimate"]
+__all__ = ["Estimate", "Fit", "Log", "estimate"]

@@ -37,6 +37,7 @@ _CLOSE = 0.1  # the law is said to hold where the departure's standard deviation
 _TEMPERING = 0.8  # the power to which the models' weights are raised
 _UNSEEN_BIAS_EXACT, _UNSEEN_BIAS = 0.013, 0.025  # in log α, without and with a departure
 _UNSEEN_AT, _UNSEEN_DECAY = 10_000, 0.7  # those are at this n; their squares fall as n^−decay
+_NEAR_LAW_BIAS = 0.03  # in log α, at any n, of a law that is approximate
 # Models whose log weight is this far below the best are left out of a sum, and of a quantile.
 _NEGLIGIBLE_IN_SUM, _NEGLIGIBLE_IN_QUANTILE = 20, 10
 
@@ -73,19 +74,25 @@ def average(sample: Sample, k: int | None = None) -> Average | None:
 
 def _average(profile: Profile) -> Average:
     """Arrays over models have the shape (departures, curves)."""
-    curves = over_bins(profile.size, tuple(profile.ranks))
+    curves = over_bins(tuple(profile.depth))
     departures, log_prior = _departures(profile)
     log_evidence, shift, variance = _posteriors(profile, curves, departures)
     log_weight = log_evidence + log_prior[:, None] + curves.log_prior
-    log_weight[1:] += np.log([law.prior_if_inexact for law in laws.LAWS])[curves.law]
+    with np.errstate(divide="ignore"):
+        log_weight[1:] += np.log([law.prior_if_inexact for law in laws.LAWS])[curves.law]
     log_alpha = curves.log_alpha + np.einsum("idc,ci->dc", shift, curves.alpha_tangents)
     unseen = np.append(_UNSEEN_BIAS_EXACT, np.full(len(departures) - 1, _UNSEEN_BIAS))
-    variance += unseen[:, None] ** 2 * (profile.ranks[-1] / _UNSEEN_AT) ** -_UNSEEN_DECAY
+    variance += unseen[:, None] ** 2 * (profile.effective_ranks[-1] / _UNSEEN_AT) ** -_UNSEEN_DECAY
+    variance += _NEAR_LAW_BIAS**2 * np.array([law.approximate for law in laws.LAWS])[curves.law]
 
     power = curves.law < len(laws.POWER_TAILED)
     for_power, for_rivals = (np.where(side, log_weight, -np.inf) for side in (power, ~power))
-    (alpha,) = np.exp(_quantiles([0.5], for_power, log_alpha, variance))
-    low, high = np.exp(_quantiles([0.025, 0.975], for_power * _TEMPERING, log_alpha, variance))
+    views = [for_power] if (profile.inflation == 1).all() else _cautious_views(for_power, curves)
+    alpha = np.exp(np.mean([_quantiles([0.5], view, log_alpha, variance) for view in views]))
+    tempered = [view * _TEMPERING - _log_sum(view * _TEMPERING) for view in views]
+    low, high = np.exp(
+        _quantiles([0.025, 0.975], np.logaddexp.reduce(tempered), log_alpha, variance)
+    )
 
     # The likeliest model with a power tail is drawn as far as it holds: Δ log x = Δ depth / index.
     departure, best = np.unravel_index(np.argmax(for_power), for_power.shape)
@@ -102,6 +109,16 @@ def _average(profile: Profile) -> Average:
         holds_to=int(profile.ranks[bins]),
         curve=np.cumsum([np.append(0, rise / index[:bins][::-1]), np.append(0, -rise)], axis=1),
     )
+
+
+def _cautious_views(log_weight: np.ndarray, curves: Curves) -> list[np.ndarray]:
+    """Two posteriors for a series, which count equally.
+
+    Its law is made by its dynamics, and is hardly ever on the list. So in the first no law holds
+    exactly, which tends to read high. The second knows only Pareto's, and tends to read low.
+    """
+    inexact = np.where(np.arange(len(log_weight))[:, None] > 0, log_weight, -np.inf)
+    return [inexact, np.where(curves.law == laws.LAWS.index(laws.PARETO), log_weight, -np.inf)]
 
 
 def _posteriors(

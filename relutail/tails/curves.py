@@ -6,7 +6,6 @@ from functools import lru_cache
 import numpy as np
 
 from relutail.tails.laws import LAWS, POWER_TAILED, Law
-from relutail.tails.profile import expected_depth
 
 # The spread of a grid point's tangent, in cells: neighbours overlap into a smooth prior.
 _CELL_SPREAD = 0.55
@@ -28,9 +27,9 @@ class Curves:
 
 
 @lru_cache(maxsize=8)
-def over_bins(size: int, ranks: tuple[int, ...]) -> Curves:
-    """The curves over the bins between `ranks`. Untied samples of one size share them."""
-    depth = expected_depth(size, np.array(ranks))
+def over_bins(edges: tuple[float, ...]) -> Curves:
+    """The curves over the bins between these depths. Untied samples of one size share them."""
+    depth = np.array(edges)
     parts = [_of_law(law, place < len(POWER_TAILED), depth) for place, law in enumerate(LAWS)]
     counts = np.array([len(mean) for mean, _ in parts])
     mean, tangents = map(np.concatenate, zip(*parts, strict=True))

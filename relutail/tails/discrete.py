@@ -17,24 +17,24 @@ def fit(sample: Sample, k: int | None) -> Fit:
         raise NotApplicable("it does not allow for clipped values")
     if sample.step is None:
         raise NotApplicable("the values are not whole multiples of one step")
-    size = len(sample.magnitudes)
     log_counts = np.log(sample.magnitudes) - np.log(sample.step)
     if k is None:
-        ks = np.unique(np.concatenate([candidates(sample, 60), sample.cuts[-20:], [size]]))
+        ks = np.unique(np.concatenate([candidates(sample, 60), sample.cuts[-20:], [sample.size]]))
         ks = ks[ks >= candidates(sample, 1)[0]]
     else:
         ks = np.array([k])
-    smallest = np.round(np.exp(log_counts[ks - 1]))
+    smallest = np.round(np.exp(log_counts[sample.entry(ks - 1)]))
     with np.errstate(all="ignore"):  # ζ underflows for a steep law far from 0
-        alpha = _likeliest(np.cumsum(log_counts)[ks - 1] / ks, smallest)
+        alpha = _likeliest(sample.top_sum(log_counts, ks) / ks, smallest)
         distance = np.where(alpha < 0.99 * _ALPHA_RANGE[1], 0, np.nan)
-        distance += _distance(sample, log_counts, ks, alpha, smallest)
+        distance += _distance(sample, sample.step, ks, alpha)
     if np.isnan(distance).all():
         raise NotApplicable(f"the tail falls faster than α = {_ALPHA_RANGE[1]:g}")
     best = np.nanargmin(distance)
     step = 1e-3 * alpha[best]
     around = np.log(special.zeta(1 + alpha[best] + step * np.arange(-1, 2), smallest[best]))
-    factor = np.exp(Z95 / np.sqrt(ks[best] * np.diff(around, 2)[0] / step**2) / alpha[best])
+    independent = ks[best] / sample.inflation(ks[best])
+    factor = np.exp(Z95 / np.sqrt(independent * np.diff(around, 2)[0] / step**2) / alpha[best])
     return Fit(
         float(alpha[best]),
         float(alpha[best] / factor),
@@ -55,12 +55,18 @@ def _likeliest(mean_log: np.ndarray, smallest: np.ndarray) -> np.ndarray:
     return alpha
 
 
-def _distance(
-    sample: Sample, log_counts: np.ndarray, ks: np.ndarray, alpha: np.ndarray, smallest: np.ndarray
-) -> np.ndarray:
-    """The largest gap between the observed and fitted P(X ≥ j), at each threshold."""
-    ranks = np.union1d(candidates(sample, _CHECKPOINTS), sample.cuts[-_CHECKPOINTS // 4 :])
-    ranks = np.union1d(ranks, sample.cuts[:1])[:, None]
-    fitted = special.zeta(1 + alpha, np.round(np.exp(log_counts[ranks - 1])))
-    gap = np.abs(ranks / ks - fitted / special.zeta(1 + alpha, smallest))
-    return np.where(ranks <= ks, gap, 0).max(axis=0)
+def _distance(sample: Sample, step: float, ks: np.ndarray, alpha: np.ndarray) -> np.ndarray:
+    """The largest gap between the observed and fitted P(X ≥ j), at each threshold.
+
+    It lies at an observed j, or just above one. Few values have few steps, so all of theirs count.
+    """
+    ends = np.append(sample.cuts, sample.size)
+    spread = np.searchsorted(ends, np.geomspace(ends[0], ends[-1], _CHECKPOINTS).round())
+    every = np.arange(len(ends))
+    places = np.unique([*every[: _CHECKPOINTS // 2], *spread, *every[-_CHECKPOINTS // 4 :]])
+    from_j, above_j = ends[places, None], np.append(0, ends)[places, None]
+    j, smallest = (np.round(sample.magnitude(rank - 1) / step) for rank in (from_j, ks))
+    total, tail = special.zeta(1 + alpha, smallest), special.zeta(1 + alpha, j)
+    beyond = tail - j ** -(1 + alpha)
+    gap = np.maximum(np.abs(from_j / ks - tail / total), np.abs(above_j / ks - beyond / total))
+    return np.where(from_j <= ks, gap, 0).max(axis=0)

@@ -7,10 +7,28 @@ from typing import Any
 import numpy as np
 
 from relutail import checks
-from relutail.tails import averaging, methods, verdict
+from relutail.tails import averaging, methods, series_notes, spikes, verdict
 from relutail.tails.fit import Fit, NotApplicable
-from relutail.tails.sample import TAILS, Sample, prepare
+from relutail.tails.intake import Intake, take
+from relutail.tails.log import Log
+from relutail.tails.sample import Sample
+from relutail.tails.series import Series, analyse
+from relutail.tails.spikes import Spike
+from relutail.tails.values import TAILS
 from relutail.tails.wording import headline
+
+
+@dataclass(frozen=True)
+class Workings:
+    """What lies behind an estimate, for its other methods, its figure and its file."""
+
+    intake: Intake
+    series: Series | None
+    sample: Sample
+    average: averaging.Average | None
+    k: int | None  # as given, or the nearest that splits no tie
+    known: dict[str, Fit]
+    along: spikes.Along | None = None
 
 
 @dataclass(frozen=True)
@@ -19,6 +37,7 @@ class Estimate:
 
     None stands for undefined. `k` is how many of the largest magnitudes the estimate rests on,
     and `threshold` the magnitude that they exceed. `n` leaves out the `dropped` missing values.
+    The fields after `effective_n` are those of a series.
     """
 
     n: int
@@ -33,16 +52,22 @@ class Estimate:
     tail: str
     dropped: int
     notes: tuple[str, ...]
-    _sample: Sample = field(compare=False)
-    _average: averaging.Average | None = field(compare=False)
-    _given_k: int | None = field(compare=False)
-    _known: dict[str, Fit] = field(compare=False)
+    _workings: Workings = field(compare=False)
+    series: bool
+    effective_n: int  # how many independent values those that were used are worth
+    warm_up: int = 0  # how many values were left out as one
+    diverged_at: float | None = None  # the step from which no value is finite
+    spikes: tuple[Spike, ...] = ()  # the largest
+    spike_every: float | None = None  # steps between spikes of ten times the usual size
+    spike_every_low: float | None = None
+    spike_every_high: float | None = None
 
     @cached_property
     def estimates(self) -> dict[str, Fit]:
         """Every method's answer, each supposing a power tail. Computed on first use."""
+        behind = self._workings
         return {
-            name: self._known.get(name) or _attempt(name, self._sample, self._given_k)
+            name: behind.known.get(name) or _attempt(name, behind.sample, behind.k)
             for name in methods.METHODS
         }
 
@@ -50,14 +75,25 @@ class Estimate:
         return "\n".join([headline(vars(self)), self.reason, *self.notes])
 
 
-def estimate(x: Any, method: str = "auto", k: int | None = None, tail: str = "both") -> Estimate:
+def estimate(
+    log: Log,
+    method: str = "auto",
+    k: int | None = None,
+    tail: str = "both",
+    series: bool | None = None,
+    skip: int = 0,
+    counts: Any = None,
+) -> Estimate:
     """The work of `relutail.estimate`, which describes the arguments."""
-    check_options(method, k, tail)
-    sample = prepare(x, tail)
-    used_k = None if k is None else _nearest_cut(sample, int(k))
+    check_options(method, k, tail, series, skip)
+    intake = take(log, tail, series, int(skip), counts)
+    run = analyse(intake.sample, intake.rows) if intake.is_series else None
+    sample = run.sample if run else intake.sample
+    smooth = bool(run and run.smooth)
+    used_k = None if k is None or smooth else _nearest_cut(sample, int(k))
 
     average = averaging.average(sample)
-    word, reason = verdict.judge(sample, average)
+    word, reason = verdict.SMOOTH if smooth else verdict.judge(sample, average)
     known = {"auto": averaging.as_fit(sample, average)} if average and k is None else {}
     try:
         fit = known[method] = known.get(method) or methods.apply(method, sample, used_k)
@@ -68,21 +104,56 @@ def estimate(x: Any, method: str = "auto", k: int | None = None, tail: str = "bo
     if method == "auto" and word == verdict.NO_POWER_LAW:
         fit = Fit()
 
-    notes = _notes(sample) + ([fit.note] if fit.note else [])
+    notes = [fit.note] if fit.note else []
     if average and average.has_outliers:
         notes.append("The few largest values stand far apart from the rest. Check them for errors.")
-    if used_k != k:
+    if used_k and used_k != k:
         notes.append(f"k = {k:,} falls inside a tie, so k = {used_k:,} was used.")
+    facts: dict[str, Any] = {"effective_n": sample.n}
+    along = None
+    if run:
+        power = averaging.as_fit(sample, average) if average and word == verdict.POWER_LAW else None
+        facts, along, said = _of_series(intake, run, power)
+        notes = said + notes
     return Estimate(
-        *(len(sample.rows), method, fit.alpha, fit.alpha_low, fit.alpha_high, word, reason),
-        *(fit.k, fit.threshold, tail, sample.dropped, tuple(notes)),
-        *(sample, average, used_k, known),
+        *(intake.n, method, fit.alpha, fit.alpha_low, fit.alpha_high, word, reason),
+        *(fit.k, fit.threshold, tail, intake.dropped, (*intake.notes, *notes)),
+        Workings(intake, run, sample, average, used_k, known, along),
+        series=intake.is_series,
+        **facts,
     )
 
 
-def check_options(method: str, k: int | None, tail: str) -> None:
+def _of_series(
+    intake: Intake, run: Series, power: Fit | None
+) -> tuple[dict[str, Any], spikes.Along | None, list[str]]:
+    """A series' own fields, its index along training, and its notes."""
+    log, left = intake.log, run.remainder
+    used = intake.sample.n * (1 if left is None else left.kept.mean()) - run.mostly_clipped
+    facts: dict[str, Any] = {
+        "effective_n": max(round(used / run.cluster_size) * (not run.smooth), 1)
+    }
+    if log.end < len(log.rows):
+        facts["diverged_at"] = float(log.step(log.end))
+    notes = series_notes.of_ending(log) + series_notes.of_removal(run, log, facts["effective_n"])
+    if left is None:
+        return facts, None, notes
+    facts |= {"warm_up": left.warm_up, "spikes": spikes.largest(run, left, log)}
+    if (along := spikes.along(run, left, log)).changes:
+        notes.append(series_notes.of_change(along))
+    if power and (wait := spikes.wait(run, left, power)):
+        facts |= {"spike_every": wait.mean, "spike_every_low": wait.low}
+        facts["spike_every_high"] = wait.high
+        notes.append(series_notes.of_wait(wait, log))
+    return facts, along, notes
+
+
+def check_options(method: str, k: int | None, tail: str, series: bool | None, skip: int) -> None:
     checks.choice("method", method, methods.METHODS)
     checks.choice("tail", tail, TAILS)
+    checks.whole("skip", skip, 0)
+    if not (series is None or isinstance(series, bool | np.bool_)):
+        raise checks.InputError(f"series must be True, False or None, not {series!r}.")
     if k is not None:
         checks.whole("k", k, 2)
         if method in methods.WHOLE_SAMPLE:
@@ -90,15 +161,13 @@ def check_options(method: str, k: int | None, tail: str) -> None:
 
 
 def _nearest_cut(sample: Sample, k: int) -> int:
-    size = len(sample.magnitudes)
-    if k >= size:
+    if k >= sample.size:
         raise checks.InputError(
-            f"k must be below {size:,}, the number of nonzero values in the tail; not {k:,}."
+            f"k must be below {sample.size:,}, the number of nonzero values in the tail; not {k:,}."
         )
-    cuts = sample.cuts[sample.cuts >= sample.clipped + 2]
-    if len(cuts) == 0:
+    if not (cut := sample.nearest_cut(k)):
         raise checks.InputError("Every k falls inside a tie: there are too few distinct values.")
-    return int(cuts[np.argmin(np.abs(cuts - k))])
+    return cut
 
 
 def _attempt(method: str, sample: Sample, k: int | None) -> Fit:
@@ -106,17 +175,3 @@ def _attempt(method: str, sample: Sample, k: int | None) -> Fit:
         return methods.apply(method, sample, k)
     except NotApplicable as error:
         return Fit(note=f"Not used: {error}.")
-
-
-def _notes(sample: Sample) -> list[str]:
-    notes = []
-    vectors = sample.rows.ndim == 2
-    if sample.dropped:
-        what = "vectors with a missing value" if vectors else "missing values (NaN or empty)"
-        notes.append(f"Dropped {what}: {sample.dropped:,}.")
-    if vectors:
-        notes.append(f"Vectors of {sample.rows.shape[1]:,} numbers were measured by their norms.")
-    if outside := len(sample.rows) - len(sample.magnitudes):
-        what = "Zeros" if sample.tail == "both" else f"Values outside the {sample.tail} tail"
-        notes.append(f"{what} count in n but not in the fit: {outside:,}.")
-    return notes

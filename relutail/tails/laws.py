@@ -6,7 +6,7 @@ To add one, write that function and add an entry to `LAWS`.
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 from scipy import special
@@ -16,7 +16,7 @@ from relutail.tails import stable_law
 Array = np.ndarray
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Law:
     """`log_quantile(h, *grids)` broadcasts over the grids.
 
@@ -31,6 +31,7 @@ class Law:
     grids: tuple[Array, ...] = ()
     fixed_power: bool = False
     prior_if_inexact: float = 1.0  # a factor, where the body departs from the law
+    approximate: bool = False  # it stands for laws that are only close to it
 
 
 def _pareto(h: Array) -> Array:
@@ -73,6 +74,27 @@ def _off_centre_table(alpha: float, centre: float) -> tuple[Array, Array]:
     x = np.exp(np.sinh(np.linspace(-2.3, 2.6, 120))) * (1 + centre)
     survival = special.stdtr(alpha, centre - x) + special.stdtr(alpha, -centre - x)
     return -np.log(survival), alpha * np.log(x)
+
+
+def _sgd_error(sharpness: float, h: Array, alpha: Array, d: Array) -> Array:
+    """The norm of a Student t vector in d dimensions, to the power 1 / `sharpness`.
+
+    With small steps, SGD's stationary error on least squares is such a vector. Simulation shows
+    that large steps keep the shape but reach the tail sooner, and a gate sooner still.
+    """
+    tables = [_sgd_error_table(sharpness, a, each) for a in alpha.flat for each in d.flat]
+    return _inverted(h, tables).reshape(alpha.size, d.size, -1) / alpha
+
+
+@cache
+def _sgd_error_table(sharpness: float, alpha: float, d: float) -> tuple[Array, Array]:
+    freedom = alpha / sharpness
+    log_x = np.sinh(np.linspace(-2.4, 2.4, 160)) * np.sqrt(1 / freedom + 1 / d)
+    survival = special.betainc(freedom / 2, d / 2, special.expit(np.log(freedom / d) - 2 * log_x))
+    log_x /= sharpness
+    # What least squares does not explain is a gate's labels, whose pull fades like 1 / x.
+    labels = _LABELS_PULL * max(sharpness - 1 - 0.9 / np.sqrt(1 + d), 0)
+    return -np.log(survival), alpha * (log_x + labels / np.sqrt(1 + np.exp(2 * log_x)))
 
 
 def _stable(h: Array, alpha: Array, skew: Array | float = 0.0) -> Array:
@@ -151,10 +173,13 @@ _STABLE_ALPHAS = np.concatenate([np.linspace(0.3, 1.7, 15), [1.77, 1.83, 1.88, 1
 _SKEWS = np.array([0.2, 0.6, 1])
 _CENTRES = np.array([0.5, 0.9, 1.4, 2, 2.8, 4])
 _STARTS = _grid(0.02, 3000, 14)
+_LABELS_PULL = 0.4
+_SGD_GRIDS = _grid(0.6, 4.5, 9), _grid(0.55, 50, 10)
 _BOUNDED_XI = np.array([-1.0, -0.8, -0.6, -0.45, -0.3, -0.2, -0.12, -0.06])
 
+PARETO = Law("Pareto", 6, _pareto)
 POWER_TAILED = (
-    Law("Pareto", 6, _pareto),
+    PARETO,
     Law("Burr", 2, _burr, (_grid(0.25, 4, 17),)),
     Law("Fréchet", 2, _frechet),
     Law("inverse gamma", 1, _inverse_gamma, (_grid(0.4, 5, 13),)),
@@ -168,6 +193,11 @@ POWER_TAILED = (
     # A stable law's α lies below all that a sample shows, which only an exact fit can justify.
     Law("stable", 1, _stable, (_STABLE_ALPHAS,), True, prior_if_inexact=0.1),
     Law("stable", 0.7, _stable, (_STABLE_ALPHAS, _SKEWS), True, prior_if_inexact=0.1),
+    # The sharpness is already a departure, and a second one would leave α to chance.
+    *(
+        Law("SGD's error", 30, partial(_sgd_error, sharpness), _SGD_GRIDS, True, 0, True)
+        for sharpness in (1.05, 1.2, 1.35, 1.5, 1.7)
+    ),
 )
 RIVALS = (
     Law("lognormal", 6, _lognormal),

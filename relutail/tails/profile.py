@@ -32,6 +32,7 @@ class Profile:
 
     size: int  # the number of magnitudes
     ranks: np.ndarray  # (bins + 1,) the number of values above each edge
+    inflation: np.ndarray  # (bins + 1,) how many values there are worth one independent value
     log_index: np.ndarray  # (bins,) unbiased for the log of the local index
     variance: np.ndarray  # (bins,)
     coarseness: np.ndarray  # (bins,) the log gap between tied values at the lower edge, or 0
@@ -39,7 +40,11 @@ class Profile:
     @property
     def depth(self) -> np.ndarray:
         """The expected −log P(X > edge), at each edge."""
-        return expected_depth(self.size, self.ranks)
+        return _expected_depth(self.size, self.ranks, self.inflation)
+
+    @property
+    def effective_ranks(self) -> np.ndarray:
+        return self.ranks / self.inflation
 
     @property
     def position(self) -> np.ndarray:
@@ -63,7 +68,8 @@ class Profile:
         below = np.triu(np.ones((len(width), len(width))), 1) + np.eye(len(width)) / 2
         trend = self._trend()
         mixing = np.eye(len(width)) - trend[:, None] * below * width
-        edge_variance = special.polygamma(1, [self.ranks[-1] + 1, self.size + 1]) @ [1, -1]
+        ends = np.array([self.ranks[-1], self.size]) / self.inflation[-1]
+        edge_variance = special.polygamma(1, ends + 1) @ [1, -1]
         covariance = (mixing * self.variance) @ mixing.T + edge_variance * np.outer(trend, trend)
         # Small counts are not a continuous law rounded: the two differ by the square of the gap.
         return covariance + np.diag(_NOISE_FLOOR**2 + self.coarseness**4)
@@ -76,7 +82,8 @@ class Profile:
         values: a trend fitted to their noise would shrink their variance just when they stray.
         """
         t = self.position
-        spread = _TREND_SPREAD * self.ranks[1:] / (self.ranks[1:] + _HALF_SPREAD_RANK)
+        ranks = self.effective_ranks[1:]
+        spread = _TREND_SPREAD * ranks / (ranks + _HALF_SPREAD_RANK)
         correlation = np.exp(-(np.subtract.outer(t, t) ** 2) / _TREND_SMOOTHNESS)
         prior = np.outer(spread, spread) * correlation
         integral = (np.tri(len(t)) - np.eye(len(t)) / 2) * np.gradient(t)
@@ -87,9 +94,12 @@ class Profile:
         return np.clip(along_t, -_STEEPEST_TREND, _STEEPEST_TREND) * dt_by_depth
 
 
-def expected_depth(size: int, ranks: np.ndarray) -> np.ndarray:
-    """The mean depth of the value that has r of n above it: Σ 1/j over r < j ≤ n."""
-    return special.digamma(size + 1) - special.digamma(ranks + 1)
+def _expected_depth(size: int, ranks: np.ndarray, inflation: np.ndarray) -> np.ndarray:
+    """The mean depth of the value that has r of n above it: Σ 1/j over r < j ≤ n.
+
+    In a series, r and n count independent values.
+    """
+    return special.digamma(size / inflation + 1) - special.digamma(ranks / inflation + 1)
 
 
 def profile_of(sample: Sample, k: int | None = None) -> Profile | None:
@@ -97,27 +107,39 @@ def profile_of(sample: Sample, k: int | None = None) -> Profile | None:
 
     None if there are too few distinct values.
     """
-    size = len(sample.magnitudes)
-    if size - sample.clipped < FEWEST_VALUES or len(sample.cuts) == 0:
+    size = sample.size
+    if len(sample.cuts) == 0 or size - sample.clipped < FEWEST_VALUES * sample.inflation(0):
         return None
     last_rank = _SHARE_USED * size if k is None else k
-    ranks = [0 if sample.cuts[0] == 1 else sample.cuts[0]]  # the largest value, unless it is tied
+    ranks = [_first_edge(sample)]
     while ranks[-1] < last_rank:
         share = (ranks[-1] + 1) / (size + 1)
         wanted = size * special.expit(special.logit(share) + _BIN_GROWTH)
-        place = np.searchsorted(sample.cuts, math.ceil(max(wanted, ranks[-1] + _SMALLEST_BIN)))
+        least = ranks[-1] + _SMALLEST_BIN * sample.inflation(ranks[-1])
+        place = np.searchsorted(sample.cuts, math.ceil(max(wanted, least)))
         if place == len(sample.cuts) or (k is not None and sample.cuts[place] > k):
             break
         ranks.append(sample.cuts[place])
     if len(ranks) <= FEWEST_CUTS:
         return None
     edges = np.array(ranks)
-    rise = -np.diff(expected_depth(size, edges))
+    inflation = sample.inflation(edges)
+    rise = -np.diff(_expected_depth(size, edges, inflation))
     run = -np.diff(np.where(edges == 0, 0.0, sample.log_threshold(np.maximum(edges, 1))))
     # Over a bin's ranks j, rise = Σ 1/j and run = Σ Eⱼ / (j × index), with Eⱼ standard exponential.
     # That is very nearly a gamma variable of shape m = rise² / Σ 1/j², whose log has the mean
     # log(rise / index) + ψ(m) − log m and the variance ψ′(m).
-    shape = rise**2 / -np.diff(special.polygamma(1, edges + 1))
+    upper, lower = np.array([edges[:-1], edges[1:]]) / inflation[1:]
+    shape = rise**2 / (special.polygamma(1, upper + 1) - special.polygamma(1, lower + 1))
     log_index = np.log(rise / run) + special.digamma(shape) - np.log(shape)
     coarseness = np.minimum(sample.coarseness(edges[1:]), 1)
-    return Profile(size, edges, log_index, special.polygamma(1, shape), coarseness)
+    return Profile(size, edges, inflation, log_index, special.polygamma(1, shape), coarseness)
+
+
+def _first_edge(sample: Sample) -> int:
+    """The largest value, unless it is tied. In a series, how high that reaches depends on the
+    shape of a cluster, so the first edge is half a cluster down."""
+    below_peak = int(sample.inflation(0) / 2)
+    if below_peak == 0 and sample.cuts[0] == 1:
+        return 0
+    return int(sample.cuts[np.searchsorted(sample.cuts[:-1], below_peak)])

@@ -23,10 +23,10 @@ _GPD_POINTS = 1500
 
 def hill(sample: Sample, k: np.ndarray) -> Path:
     """Hill (1975): the mean log-excess. Clipped values count as censored."""
-    logs = np.minimum(sample.logs, sample.logs[max(sample.clipped - 1, 0)])
+    logs = np.minimum(sample.top_logs(k), sample.log(max(sample.clipped - 1, 0)))
     seen = np.maximum(k - sample.clipped, 1)
-    xi = (np.cumsum(logs)[k - 1] - k * sample.log_threshold(k)) / seen
-    return xi, xi / np.sqrt(seen)
+    xi = (sample.top_sum(logs, k) - k * sample.log_threshold(k)) / seen
+    return xi, xi / np.sqrt(seen / sample.inflation(k))
 
 
 def gamma_interval(xi: np.ndarray, error: np.ndarray) -> Path:
@@ -39,26 +39,27 @@ def gamma_interval(xi: np.ndarray, error: np.ndarray) -> Path:
 def reduced_bias_hill(sample: Sample, k: np.ndarray) -> Path:
     """The intercept of the scaled log-spacings regressed on their rank (Feuerverger and Hall,
     1999, with ρ = −1), which removes Hill's leading bias and doubles its standard error."""
-    logs = sample.logs[: k.max()]
-    odd = np.arange(1, 2 * len(logs), 2)
+    logs = sample.top_logs(k)
+    ends = sample.ends[: len(logs)]
+    odd = ends + np.append(0, ends[:-1])  # 2 × rank + 1, on average over an entry
     threshold = sample.log_threshold(k)
-    plain = np.cumsum(logs)[k - 1] / k - threshold
-    by_rank = np.cumsum(odd * logs)[k - 1] / k**2 - threshold
+    plain = sample.top_sum(logs, k) / k - threshold
+    by_rank = sample.top_sum(odd * logs, k) / k / k - threshold
     xi = plain - 6 * k / (k - 1) * (by_rank - plain * (k + 1) / (2 * k))
-    return xi, 2 * np.abs(xi) / np.sqrt(k)
+    return xi, 2 * np.abs(xi) / _root_of_effective(sample, k)
 
 
 def moment(sample: Sample, k: np.ndarray) -> Path:
     """Dekkers, Einmahl and de Haan (1989). It allows ξ ≤ 0."""
-    logs = sample.logs[: k.max()]
-    mean = np.cumsum(logs)[k - 1] / k
-    spread = np.cumsum(logs**2)[k - 1] / k - mean**2
+    logs = sample.top_logs(k)
+    mean = sample.top_sum(logs, k) / k
+    spread = sample.top_sum(logs**2, k) / k - mean**2
     excess = mean - sample.log_threshold(k)
     xi = excess + 0.5 - 0.5 * excess**2 / spread
     light = np.minimum(xi, 0)
     bounded = (1 - light) ** 2 * (1 - 2 * light) * (1 - light + 6 * light**2)
     bounded /= (1 - 3 * light) * (1 - 4 * light)
-    return xi, np.sqrt(np.where(xi > 0, 1 + xi**2, bounded) / k)
+    return xi, np.sqrt(np.where(xi > 0, 1 + xi**2, bounded)) / _root_of_effective(sample, k)
 
 
 def gpd(sample: Sample, k: np.ndarray) -> Path:
@@ -66,32 +67,45 @@ def gpd(sample: Sample, k: np.ndarray) -> Path:
 
     The law starts at the least of the k values, as its likelihood has it, unless that is rounded.
     """
-    start = np.where(sample.tied(k), sample.log_threshold(k), sample.logs[k - 1])
-    xi = np.array([_gpd_shape(sample.logs[:top], u) for top, u in zip(k, start, strict=True)])
-    return xi, np.maximum(1 + xi, 0.5) / np.sqrt(k)
+    start = np.where(sample.tied(k), sample.log_threshold(k), sample.log(k - 1))
+    xi = np.array([_gpd_shape(*_pooled(sample, top), u) for top, u in zip(k, start, strict=True)])
+    return xi, np.maximum(1 + xi, 0.5) / _root_of_effective(sample, k)
 
 
-def _gpd_shape(logs: np.ndarray, log_threshold: float) -> float:
+def _root_of_effective(sample: Sample, k: np.ndarray) -> np.ndarray:
+    return np.sqrt(k / sample.inflation(k))
+
+
+def _pooled(sample: Sample, k: int) -> tuple[np.ndarray, np.ndarray]:
+    """The k largest logs, and their counts. Far from the top, neighbours are nearly equal."""
+    if k <= _GPD_POINTS:
+        return sample.log(np.arange(k)), np.ones(k)
+    ends = np.unique(np.geomspace(1, k + 1, _GPD_POINTS).astype(int))[1:] - 1
+    counts = np.diff(ends, prepend=0)
+    means = np.diff(sample.top_sum(sample.top_logs(ends), ends), prepend=0) / counts
+    return np.clip(means, sample.log(ends - 1), sample.log(ends - counts)), counts  # of round-off
+
+
+def _gpd_shape(pooled: np.ndarray, counts: np.ndarray, log_threshold: float) -> float:
     """Grimshaw's reduction: given θ = ξ/σ, the best ξ is the mean of log(1 + θ · excess)."""
-    # Far from the top, neighbours are nearly equal and can be pooled.
-    starts = np.unique(np.geomspace(1, len(logs) + 1, _GPD_POINTS).astype(int))[:-1] - 1
-    starts = np.arange(len(logs)) if len(logs) <= _GPD_POINTS else starts
-    counts = np.diff(starts, append=len(logs))
-    pooled = np.add.reduceat(logs, starts) / counts
+    k = counts.sum()
     # Excesses are in units of the largest, so 1 + θ = eᵗ may be any positive number.
     log_excess = pooled + np.log(-np.expm1(np.minimum(log_threshold - pooled, 0)))
     if log_excess[0] == -np.inf:
         return np.nan
     log_excess -= log_excess[0]
     log_rest = np.log(-np.expm1(log_excess))
-    t = np.linspace(-np.log(len(logs)) - 1, 8 - np.median(log_excess[log_excess > -np.inf]), 24)
+    # θ is about 1 / (the usual excess), or if ξ is large, 1 / (the least).
+    positive = log_excess[log_excess > -np.inf]
+    highest = max(8 - np.median(positive), 1 - positive[-1])
+    t = np.linspace(-np.log(k) - 1, highest, 24)
     for _ in range(7):
-        xi = np.logaddexp(log_rest, t[:, None] + log_excess) @ counts / len(logs)
+        xi = np.logaddexp(log_rest, t[:, None] + log_excess) @ counts / k
         log_theta = np.maximum(t, 0) + np.log(-np.expm1(-np.abs(t)))
         likelihood = np.where(xi > -1, log_theta - np.log(np.abs(xi)) - xi, -np.inf)
         best = int(np.nanargmax(likelihood))
         t = np.linspace(t[max(best - 1, 0)], t[min(best + 1, len(t) - 1)], 10)
-    return float(xi[best])
+    return float(xi[best]) if t[-1] < highest else np.nan
 
 
 def fit(estimator: Estimator, sample: Sample, k: int | None) -> Fit:
@@ -102,7 +116,7 @@ def fit(estimator: Estimator, sample: Sample, k: int | None) -> Fit:
         chosen = np.array([_automatic_k(estimator, sample) if k is None else k])
         (xi,), (error,) = estimator(sample, chosen)
     if not np.isfinite(xi):
-        raise NotApplicable("the largest values are all equal")
+        raise NotApplicable("the largest values are all equal, or too far apart for so few")
     low, high = xi - Z95 * error, xi + Z95 * error
     if estimator is hill:
         low, high = gamma_interval(xi, error)
@@ -132,7 +146,7 @@ def _automatic_k(estimator: Estimator, sample: Sample) -> int:
     """
     k = candidates(sample, 30)
     # Estimates from a handful of values are too skewed to overrule the rest.
-    k = k[k >= min(sample.clipped + np.sqrt(k[-1]) / 2, k[-1])]
+    k = k[k >= min(sample.clipped + np.sqrt(k[-1] * sample.inflation(0)) / 2, k[-1])]
     # Formulas for continuous laws fail on small counts.
     k = k[(sample.coarseness(k) < _COARSE) | (k == k[0])]
     xi, error = estimator(sample, k)

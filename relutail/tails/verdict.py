@@ -2,20 +2,23 @@
 
 import math
 
+from relutail.tails import straightness
 from relutail.tails.averaging import Average
 from relutail.tails.sample import FEWEST_VALUES, Sample
 
 POWER_LAW, NO_POWER_LAW, INCONCLUSIVE = "power-law", "no-power-law", "inconclusive"
+SMOOTH = NO_POWER_LAW, "The series is a smooth curve. With no noise about it, it has no tail."
+# The odds are among the laws tried, and the true law may be none of them: no more is ever quoted.
 _DECISIVE_ODDS = 20
 
 
 def judge(sample: Sample, average: Average | None) -> tuple[str, str]:
     """The verdict and its reason. `average` is None where the sample was too poor to fit."""
-    verdict, reason = _unfitted(sample) if average is None else _fitted(average)
+    verdict, reason = _unfitted(sample) if average is None else _fitted(sample, average)
     if sample.clipped:
-        level = sample.magnitudes[sample.clipped - 1]
         pile = (
-            f"A pile-up at {level:.6g} hides the top {sample.clipped:,} values, which look clipped"
+            f"A pile-up at {sample.pile_up:.6g} hides the top {sample.clipped:,} values, "
+            "which look clipped"
         )
         # What was cut off may be anything, so a power law can only be said of the rest.
         verdict = INCONCLUSIVE if verdict == POWER_LAW else verdict
@@ -24,36 +27,32 @@ def judge(sample: Sample, average: Average | None) -> tuple[str, str]:
 
 
 def _unfitted(sample: Sample) -> tuple[str, str]:
-    size = len(sample.magnitudes) - sample.clipped
-    if len(sample.rows) > 1 and len(sample.cuts) == 0 and size in (0, len(sample.rows)):
+    size = sample.size - sample.clipped
+    if sample.n > 1 and len(sample.cuts) == 0 and size in (0, sample.n):
         return INCONCLUSIVE, "the magnitudes are constant, so there is no tail to measure"
-    if size < FEWEST_VALUES:
+    independent = int(size / sample.inflation(0))
+    if independent < FEWEST_VALUES:
+        held = f"{size} other than zero" if independent == size else f"{independent} independent"
         return INCONCLUSIVE, (
-            f"too few values to judge a tail: {size} other than zero, "
-            f"where at least {FEWEST_VALUES} are needed"
+            f"too few values to judge a tail: {held}, where at least {FEWEST_VALUES} are needed"
         )
     return INCONCLUSIVE, "there are too few distinct values to judge a tail"
 
 
-def _fitted(average: Average) -> tuple[str, str]:
-    odds = _odds(abs(average.log_odds))
+def _fitted(sample: Sample, average: Average) -> tuple[str, str]:
+    decisive = f"over {_DECISIVE_ODDS} to 1"
     if average.log_odds > math.log(_DECISIVE_ODDS):
-        return POWER_LAW, (
-            f"a power tail is favoured by {odds} over lighter tails, "
-            f"of which the closest is {average.rival}"
-        )
+        favoured = f"among the laws tried, a power tail is favoured by {decisive}"
+        if sample.clipped:
+            return POWER_LAW, favoured
+        if doubt := straightness.doubt(sample):
+            return INCONCLUSIVE, f"a power tail fits best among the laws tried, but {doubt}"
+        return POWER_LAW, f"the largest values fall off as a power, and {favoured}"
     if average.log_odds < -math.log(_DECISIVE_ODDS):
         return NO_POWER_LAW, (
-            f"no power law is visible in this sample: a lighter tail, such as {average.rival}, "
-            f"is favoured by {odds}"
+            "no power law is visible in this sample: among the laws tried, a lighter tail, "
+            f"such as {average.rival}, is favoured by {decisive}"
         )
-    side = "for" if average.log_odds > 0 else "against"
-    balance = "about even" if odds == "1 to 1" else f"only {odds} {side} a power tail"
     return INCONCLUSIVE, (
-        f"this sample cannot tell a power tail from a lighter one, such as {average.rival}: "
-        f"the odds are {balance}"
+        f"this sample cannot tell a power tail from a lighter one, such as {average.rival}"
     )
-
-
-def _odds(log_odds: float) -> str:
-    return "over 1,000 to 1" if log_odds > math.log(1000) else f"{math.exp(log_odds):.0f} to 1"

@@ -12,6 +12,7 @@ _FREQUENCIES = 10
 _SLAB = 2**14
 _SHUFFLED_VALUES = 1_000_000  # a larger sample needs fewer orderings
 _VISIBLE_DRIFT = 0.01
+_MOST_COUNTED = 1_000_000  # these methods write a table's values out one by one
 
 
 def stable(sample: Sample) -> Fit:
@@ -37,6 +38,7 @@ def stable(sample: Sample) -> Fit:
     at_lag = np.where(lag >= 0, phi[np.abs(lag)], phi[np.abs(lag)].conj())
     square = (w @ phi[np.add.outer(t, t)] @ w + w @ at_lag @ w.conj()).real / 2
     margin = Z95 * math.sqrt(max(square - (w @ phi[t]).real ** 2, 0) / len(values))
+    margin *= _widening(sample)
     if alpha <= margin:
         raise NotApplicable("the sample is nothing like a stable law")
     # No stable law has α above 2, the Gaussian's.
@@ -69,8 +71,15 @@ def block_sums(sample: Sample) -> Fit:
     note = None
     if found.drift > max(_VISIBLE_DRIFT, 10 / len(rows)):
         note = f"The mean is not 0, which pulls it towards 1. Centred: {found.alpha_centred:.2f}."
-    high = None if math.isnan(found.alpha_high) else found.alpha_high
-    return Fit(found.alpha, found.alpha_low, high, note=note)
+    low, high = (
+        found.alpha * (end / found.alpha) ** _widening(sample)
+        for end in (found.alpha_low, found.alpha_high)
+    )
+    return Fit(found.alpha, low, None if math.isnan(high) else high, note=note)
+
+
+def _widening(sample: Sample) -> float:
+    return math.sqrt(max(sample.clusters.inflations))
 
 
 def _usable(sample: Sample) -> np.ndarray:
@@ -78,9 +87,13 @@ def _usable(sample: Sample) -> np.ndarray:
         raise NotApplicable("it needs both tails")
     if sample.clipped:
         raise NotApplicable("it does not allow for clipped values")
-    if len(sample.cuts) < FEWEST_CUTS or len(sample.magnitudes) < FEWEST_VALUES:
+    if len(sample.cuts) < FEWEST_CUTS or sample.size < FEWEST_VALUES:
         raise NotApplicable("there are too few distinct values")
-    return sample.rows
+    if sample.row_counts is None:
+        return sample.rows
+    if sample.n * sample.rows[0].size > _MOST_COUNTED:
+        raise NotApplicable(f"it takes at most {_MOST_COUNTED:,} counted values")
+    return np.repeat(sample.rows, sample.row_counts, axis=0)
 
 
 def _canonical(rows: np.ndarray) -> np.ndarray:

@@ -193,7 +193,7 @@ def test_no_power_law_is_the_headline_and_not_a_number():
         ([], {}, "no numbers"),
         ([np.nan], {}, "no numbers"),
         ([10**400, 1], {}, "float64"),
-        (np.broadcast_to(1.0, sample.MAX_VALUES + 1), {}, "The limit is 100,000,000"),
+        (np.broadcast_to(1.0, values.MAX_VALUES + 1), {}, "The limit is 100,000,000"),
         (draw(1, 100), {"method": "hil"}, "Did you mean 'hill'"),
         (draw(1, 100), {"k": 100}, "below 100"),
         (draw(1, 100), {"k": 2.5}, "whole number"),
