@@ -4,7 +4,6 @@ import io
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -12,8 +11,6 @@ import numpy as np
 from relutail.checks import InputError
 from relutail.readers import foreign, limits, names
 from relutail.readers.data import Data, Request
-from relutail.readers.names import quoted
-from relutail.readers.table import Column, Table, select
 
 SIGNATURES = (np.lib.format.MAGIC_PREFIX, b"PK\x03\x04")
 _DAMAGE = (ValueError, OSError, EOFError, MemoryError, RuntimeError, SyntaxError)
@@ -33,21 +30,15 @@ def read(content: bytes, request: Request) -> Data:
 
 
 def _from_array(array: np.ndarray, request: Request) -> Data:
-    if fields := list(array.dtype.names or ()):
-        numeric = [place for place, name in enumerate(fields) if array.dtype[name].kind in "iuf"]
-        table = _table(fields, numeric, lambda place: array[fields[place]], "column")
-        return select(table, request)
-    if request.column is None and (request.counts is None or array.ndim != 2):
-        if request.counts is not None:
-            raise InputError(
-                f"An array of shape {array.shape} has no column of counts. Leave out --counts."
-            )
+    if fields := array.dtype.names:
+        return _from_columns({name: array[name] for name in fields}, request, "column")
+    if request.column is None and request.counts is None:
         return Data(_floats(array))
     if array.ndim != 2:
-        raise InputError(f"An array of shape {array.shape} has no columns. Leave out --column.")
-    places = list(range(array.shape[1]))
-    table = _table([str(place + 1) for place in places], places, array.T.__getitem__, "column")
-    return select(table, replace(request, vectors=request.vectors and request.column is None))
+        option = "--counts" if request.column is None else "--column"
+        raise InputError(f"An array of shape {array.shape} has no columns. Leave out {option}.")
+    columns = {str(place): column for place, column in enumerate(_floats(array).T, 1)}
+    return _from_columns(columns, request, "column")
 
 
 def _from_archive(archive: zipfile.ZipFile, request: Request) -> Data:
@@ -55,49 +46,50 @@ def _from_archive(archive: zipfile.ZipFile, request: Request) -> Data:
     if not members:
         raise foreign.archive_error(archive.namelist())
     keys = [member.filename.removesuffix(".npy") for member in members]
+    places = list(range(len(keys)))
 
     def load(place: int) -> np.ndarray:
         limits.check_bytes(members[place].file_size, unpacked=True)
         return np.lib.format.read_array(archive.open(members[place]))
 
-    def shape(place: int) -> tuple[int, ...]:
-        with archive.open(members[place]) as stream:
-            if np.lib.format.read_magic(stream) == (1, 0):
-                return np.lib.format.read_array_header_1_0(stream)[0]
-            return np.lib.format.read_array_header_2_0(stream)[0]
-
-    places = list(range(len(keys)))
-    counted = None if request.counts is None else names.find(keys, places, request.counts, "array")
+    # The arrays are chosen by name alone, since the others may be large, or pickled.
+    counted = [names.find(keys, places, request.counts, "array")] if request.counts else []
     if request.column is not None:
         chosen = names.find(keys, places, request.column, "array")
     else:
-        others = [place for place in places if place != counted] or places
+        others = [place for place in places if place not in counted] or places
         hint = " If one counts how often the other occurs, pass --counts." * (len(keys) == 2)
         chosen = names.only(keys, names.candidates(keys, others) or others, request, "array", hint)
-    if not (rows := shape(chosen)[:1]):
-        raise InputError(f"{quoted(keys[chosen])} is a single number. Choose another array.")
-    if counted is not None and shape(counted) != rows:
-        raise InputError(
-            f"The counts have shape {shape(counted)}, not {rows}. Give one count a value."
-        )
-    # Only an array with one entry a value can be their steps.
-    beside = [keys[place] if place == chosen or shape(place) == rows else "" for place in places]
-    table = _table(beside, [place for place in places if beside[place]], load, "array")
-    return select(table, replace(request, vectors=False))
+    remarks = names.remarks_on_choice(keys[chosen], request.column, "array")
+    values, beside = _floats(load(chosen)), counted or names.step_places(keys)
+    if not counted and (values.ndim != 1 or not beside):
+        return Data(values, keys[chosen], tuple(remarks))
+    columns = {keys[place]: load(place) for place in beside} | {keys[chosen]: values}
+    request = Request(keys[chosen], keys[counted[0]] if counted else None)
+    return _from_columns(columns, request, "array").after(*remarks)
 
 
-def _table(
-    keys: list[str], numeric: list[int], load: Callable[[int], np.ndarray], what: str
-) -> Table:
-    def column(place: int) -> Column:
-        values = _floats(np.atleast_1d(load(place)))
-        return Column(values, np.zeros(len(values), bool))
+def _from_columns(columns: dict[str, np.ndarray], request: Request, what: str) -> Data:
+    import pandas as pd  # a plain array does not pay for importing pandas
 
-    return Table(keys, numeric, column, load, what=what)
+    from relutail.readers.table import Table, select
+
+    for name, column in columns.items():
+        if column.ndim > 1:
+            raise InputError(f"{names.quoted(name)} has shape {column.shape}. Save it alone.")
+    # A NaN in an array was written as one: it is no empty cell.
+    series = [
+        pd.Series(column, name=name).pipe(lambda x: x.mask(x.isna(), "nan") if x.hasnans else x)
+        for name, column in columns.items()
+    ]
+    request = replace(request, vectors=request.vectors and request.column is None)
+    return select(Table.of(series, what=what), request)
 
 
 def _floats(array: np.ndarray) -> np.ndarray:
     limits.check_count(array.size)
+    if not array.ndim:
+        raise InputError("The array is a single number. Pass one with many.")
     if array.dtype.kind not in "biuf":
         held = "text" if array.dtype.kind in "SU" else array.dtype.name
         raise InputError(f"The data must be real numbers, not {held}. Save them as floats.")

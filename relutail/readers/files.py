@@ -7,10 +7,9 @@ import zlib
 from pathlib import Path
 
 from relutail.checks import InputError
-from relutail.readers import arrays, events, folders, foreign, limits, parquet
+from relutail.readers import arrays, events, folders, foreign, limits
 from relutail.readers.data import Data, Request
 from relutail.readers.names import quoted
-from relutail.readers.numbers import DECIMAL_MARKS
 
 _GZIP = b"\x1f\x8b"
 
@@ -24,7 +23,7 @@ def read(
     encoding: str = "utf-8",
 ) -> Data:
     """`column` and `counts` are names, or positions from 1. With `vectors`, a row is a vector."""
-    if decimal is not None and decimal not in DECIMAL_MARKS:
+    if decimal is not None and decimal not in (".", ","):
         raise InputError(f"decimal must be . or , and not {quoted(decimal)}.")
     request = Request(column, counts, vectors, decimal)
     remarks: list[str] = []
@@ -80,10 +79,10 @@ def _by_format(sources: list[tuple[str, bytes]], encoding: str, request: Request
         return arrays.read(content, request)
     if request.vectors and request.column is not None:
         raise InputError("--vectors reads every numeric column. Leave out --column, or --vectors.")
-    if parquet.recognises(content):
-        return parquet.read(content, request)
     foreign.refuse_known(content)
 
-    from relutail.readers import text  # only text pays for importing pandas
+    from relutail.readers import frames, text  # only these pay for importing pandas
 
+    if content.startswith(b"PAR1") and (content.endswith(b"PAR1") or content[4:5] == b"\x15"):
+        return frames.read_parquet(content, request)
     return text.read(content, encoding, request)

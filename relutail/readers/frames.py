@@ -1,70 +1,72 @@
-"""pandas' DataFrames and Series."""
+"""pandas' DataFrames and Series, and Parquet, which is a DataFrame in a file."""
 
 from dataclasses import replace
 
-import numpy as np
 import pandas as pd
 
 from relutail.checks import InputError
 from relutail.readers import limits, names, steps
 from relutail.readers.data import Data, Request
-from relutail.readers.names import quoted
-from relutail.readers.table import ROW_NUMBERS, Column, Table, select
+from relutail.readers.extra import from_extra
+from relutail.readers.table import ROW_NUMBERS, VECTORS_HINT, Table, select
 
-_NUMBERS = {"integer", "floating", "mixed-integer-float", "decimal"}
+_NOT_TEXT = {"integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty"}
 
 
 def read(x: pd.DataFrame | pd.Series, request: Request, keep_rows: bool) -> Data:
     """With `keep_rows`, no row is moved or left out: the caller holds a count for each."""
     limits.check_count(len(x))
     is_series = isinstance(x, pd.Series)
-    columns = [x] if is_series else [x.iloc[:, place] for place in range(x.shape[1])]
-    columns = list(map(_unboxed, columns))
-    keys = [_name(column.name, place) for place, column in enumerate(columns)]
-    width = len(columns)
-    for level, name in enumerate(x.index.names):
-        if isinstance(name, str) and (
-            names.step_places([name]) or (x.index.nlevels > 1 and steps.tells_rows_apart(name))
-        ):
-            keys.append(name)
-            columns.append(pd.Series(x.index.get_level_values(level)))
-    is_numeric = list(map(_is_numeric, columns))
-    numeric = [place for place in range(len(columns)) if is_numeric[place]]
-    counters = [place for place in names.step_places(keys) if place in numeric]
-    if is_series and request.column is None and not any(place >= width for place in counters):
-        return Data(columns[0] if x.dtype == object else x, None if x.name is None else keys[0])
+    table = Table.of(_columns(x.to_frame(x.name) if is_series else x))
+    keys, own = table.names, table.columns[: 1 if is_series else x.shape[1]]
+    has_steps = any(place >= len(own) for place in names.step_places(keys))
+    if is_series and request.column is None:
+        if not has_steps:
+            return Data(own[0] if x.dtype == object else x, None if x.name is None else keys[0])
+        data = select(table, replace(request, column=keys[0]), keep_rows)
+        return replace(data, column=None) if x.name is None else data
+    only_numbers = all(pd.api.types.infer_dtype(cells.dropna()) in _NOT_TEXT for cells in own)
+    if only_numbers and not names.step_places(keys) and request.column is request.counts is None:
+        data_columns = [at for at in range(len(own)) if not ROW_NUMBERS.fullmatch(keys[at])]
+        offered = names.candidates(keys, data_columns)
+        if len(offered) == len(own):
+            return Data(x, keys[0] if len(own) == 1 else None)  # its rows are vectors
+        request = replace(request, vectors=len(offered) > 1)
+    numeric = [at for at in table.numeric if at < len(own) or names.step_places([keys[at]])]
+    return select(replace(table, numeric=numeric), request, keep_rows)
 
-    if request.column is None and request.counts is None and not is_series:
-        data_only = len(names.candidates(keys, range(width))) == width and not any(
-            map(ROW_NUMBERS.fullmatch, keys)
+
+def read_parquet(content: bytes, request: Request) -> Data:
+    with from_extra("Parquet"):
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+    try:
+        file = pq.ParquetFile(pa.BufferReader(content))
+        limits.check_count(file.metadata.num_rows * file.metadata.num_columns)
+        table = file.read()
+        while any(map(pa.types.is_struct, table.schema.types)):
+            table = table.flatten()
+        # Arrow's floats tell a missing value from a NaN.
+        frame = table.to_pandas(
+            types_mapper=lambda kind: pd.ArrowDtype(kind) if pa.types.is_floating(kind) else None
         )
-        no_text = all(is_numeric[place] or _is_flags(columns[place]) for place in range(width))
-        if data_only and no_text and not counters:
-            return Data(x, keys[0] if width == 1 else None)  # its rows are vectors
-        offered = [
-            at for at in names.candidates(keys, numeric) if not ROW_NUMBERS.fullmatch(keys[at])
-        ]
-        request = replace(request, vectors=no_text and not counters and len(offered) > 1)
-    elif request.column is None and is_series:
-        request = replace(request, column=keys[0])
+    except (pa.ArrowException, OSError, UnicodeError):
+        raise InputError(
+            "The Parquet file is damaged, or its writer never closed it. Save it again."
+        ) from None
+    return select(Table.of(_columns(frame), hint=VECTORS_HINT), request)
 
-    def column(place: int) -> Column:
-        if not is_numeric[place] and not _is_flags(columns[place]):
-            raise InputError(
-                f"{quoted(keys[place])} does not hold real numbers. Choose another column, "
-                "or convert it with pandas.to_numeric."
-            )
-        empty = columns[place].isna().to_numpy()
-        values = np.full(len(empty), np.nan)
-        values[~empty] = columns[place].to_numpy()[~empty]
-        return Column(values, empty, empty=empty)
 
-    def labels(place: int) -> np.ndarray:
-        return columns[place].astype(object).where(columns[place].notna(), "").to_numpy()
-
-    offered = [place for place in numeric if place < width or place in counters]
-    data = select(Table(keys, offered, column, labels), request, keep_rows)
-    return replace(data, column=None) if is_series and x.name is None else data
+def _columns(frame: pd.DataFrame) -> list[pd.Series]:
+    """The frame's columns, and after them the levels of its index that count steps or runs."""
+    columns = [cells for _, cells in frame.items()]
+    for level, name in enumerate(map(str, frame.index.names)):
+        if names.step_places([name]) or (frame.index.nlevels > 1 and steps.tells_rows_apart(name)):
+            columns.append(frame.index.get_level_values(level).to_series())
+    return [
+        _unboxed(cells.reset_index(drop=True)).rename(_name(cells.name, place))
+        for place, cells in enumerate(columns)
+    ]
 
 
 def _name(label: object, place: int) -> str:
@@ -73,22 +75,8 @@ def _name(label: object, place: int) -> str:
     return str(place + 1 if label is None else label)
 
 
-def _unboxed(column: pd.Series) -> pd.Series:
+def _unboxed(cells: pd.Series) -> pd.Series:
     """A loop that records `loss`, and not `loss.item()`, leaves a scalar tensor in each cell."""
-    if column.dtype != object or not pd.api.types.infer_dtype(column).startswith("mixed"):
-        return column
-    cells = [cell.item() if getattr(cell, "shape", None) == () else cell for cell in column]
-    return pd.Series(cells, name=column.name, dtype=object)
-
-
-def _is_numeric(column: pd.Series) -> bool:
-    if isinstance(column.dtype, pd.CategoricalDtype):
-        column = column.cat.categories
-    return (
-        pd.api.types.infer_dtype(column.dropna() if column.dtype == object else column) in _NUMBERS
-    )
-
-
-def _is_flags(column: pd.Series) -> bool:
-    """Whether `column` holds truth values, or nothing: no measurement, but no text either."""
-    return pd.api.types.infer_dtype(column) in ("boolean", "empty")
+    if cells.dtype != object or not pd.api.types.infer_dtype(cells).startswith("mixed"):
+        return cells
+    return cells.map(lambda cell: cell.item() if getattr(cell, "shape", None) == () else cell)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from relutail.checks import InputError
 from relutail.readers.names import folded
-from relutail.readers.numbers import is_number, is_text, parse
+from relutail.readers.numbers import is_number, is_text, parse, proven_mark
 
 WHOLE_LINE, SPACES = "\x1f", " "  # no table holds the first, so it splits nothing
 COMMENT = "\x1e"  # stands in for a comment, to keep the line numbers
@@ -25,6 +25,7 @@ class Layout:
     first_line: int  # of the data, which may start with blank lines
     header: list[str]  # of every column; empty where it has no name
     numeric: list[int]
+    marks: list[str | None]  # each column's decimal mark, if its first numbers prove one
     row_numbers: bool  # in the first column
     remarks: list[str]
 
@@ -33,6 +34,8 @@ def tidy(text: str, separator: str) -> str:
     """`text` without its comments. A line with cells in it may be a row that starts with #."""
     if separator == SPACES:
         text = re.sub(r"\n +", "\n", "\n" + text.replace("\t", " "))[1:]
+        if '""' in text:  # or an empty cell would look like a short row
+            text = re.sub(r'(?<= )""(?!\S)|(?<!\S)""(?= )', "NA", text)
     if separator in (SPACES, WHOLE_LINE):
         ends = " " if separator == SPACES else ",; \t"
         if any(end in text for end in ends):
@@ -92,7 +95,11 @@ def find(head: str, column: str | None, decimal: str | None) -> Layout | None:
     numbered = numbered and bool(header) and not header[0].strip()
     header = [name.removeprefix("# ").strip() for name in header] or [""] * width
     numeric = [place for place in numeric if place < len(header)]
-    return Layout(separator, first_line, header, numeric, numbered, remarks)
+    marks = [
+        proven_mark(_cells(rows[start:], at)) if at in numeric else None
+        for at in range(len(header))
+    ]
+    return Layout(separator, first_line, header, numeric, marks, numbered, remarks)
 
 
 def _separator(head: str, column: str | None, decimal: str | None) -> str:
@@ -146,8 +153,12 @@ def _splits_numbers(rows: list[Row]) -> bool:
     return split_rows > unsplit
 
 
+def _cells(rows: list[Row], place: int) -> list[str]:
+    return [cells[place] for _, cells in rows if place < len(cells)]
+
+
 def _mostly_numbers(rows: list[Row], place: int) -> bool:
-    cells = [cells[place] for _, cells in rows if place < len(cells)]
+    cells = _cells(rows, place)
     first = next((index for index, cell in enumerate(cells) if is_number(cell)), len(cells))
     rest = cells[min(first, MOST_LINES) :]
     return sum(map(is_number, rest)) > sum(map(is_text, rest))

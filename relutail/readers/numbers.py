@@ -1,105 +1,120 @@
-"""Numbers as people write them: with a decimal point or a decimal comma, grouped or not."""
+"""Which decimal mark a column of cells is written with, and the numbers that it then holds.
 
-import contextlib
+A cell is text, a number, or empty. A NaN that was written out is text, as pandas' NaN is empty.
+"""
+
 import math
 import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from decimal import Decimal
 from itertools import takewhile
+from numbers import Real
+from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from relutail.checks import InputError
 from relutail.readers.names import quoted
 
-DECIMAL_MARKS = (".", ",")
-# A column's cells are kept joined in blocks: as many small strings they take ten times the room.
-JOINT = "\0"
 _MISSING = frozenset({"", "nan", "-nan", "na", "n/a", "#n/a", "<na>", "null", "none"})
-_INFINITY = re.compile(r"[+-]?(inf|infinity|∞)", re.IGNORECASE)
-_PLAIN = {
-    ".": re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?"),
-    ",": re.compile(r"[+-]?\d+(,\d+)?([eE][+-]?\d+)?"),
-}
+_OTHER = {".": ",", ",": "."}
+# pandas' `thousands` drops the mark wherever it stands, and so would read 1.5 as 15.
 _GROUPED = {
     mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}([{other}'’\s])(\d{{2,3}}\1)*\d{{3}}(\{mark}\d+)?")
-    for mark, other in (DECIMAL_MARKS, DECIMAL_MARKS[::-1])
+    for mark, other in _OTHER.items()
 }
 
 
-def parse(cell: str, decimal: str) -> float | None:
+@dataclass(frozen=True)
+class Marks:
+    """What is known of a file's decimal mark."""
+
+    given: str | None = None
+    parsed: str = "."  # with which any cells that are numbers already were read
+    point_is_usual: bool = True
+
+
+def parse(cell: Any, mark: str) -> float | None:
     """The number in `cell`; NaN if it is missing; None if it is text."""
-    cell = cell.strip().replace("−", "-")
-    if _PLAIN[decimal].fullmatch(cell):
+    if not isinstance(cell, str):
+        is_real = isinstance(cell, float | Real | Decimal) and not isinstance(cell, bool)
+        return float(cell) if is_real else math.nan if cell is None or cell is pd.NA else None
+    cell = cell.strip().replace("−", "-").replace("∞", "inf")
+    if grouped := _GROUPED[mark].fullmatch(cell):
+        cell = cell.replace(grouped[1], "")
+    if _OTHER[mark] in cell or "_" in cell or cell != cell.strip(","):
+        return None
+    try:
         return float(cell.replace(",", "."))
-    if cell.lower() in _MISSING:
-        return math.nan
-    if grouped := _GROUPED[decimal].fullmatch(cell):
-        return float(cell.replace(grouped[1], "").replace(",", "."))
-    if _INFINITY.fullmatch(cell):
-        return -math.inf if cell[0] == "-" else math.inf
+    except ValueError:
+        return math.nan if cell.lower() in _MISSING else None
+
+
+def is_text(cell: Any) -> bool:
+    return parse(cell, ".") is None and parse(cell, ",") is None
+
+
+def is_number(cell: Any) -> bool:
+    return str(cell).strip().lower() not in _MISSING and not is_text(cell)
+
+
+def proven_mark(cells: Iterable[str]) -> str | None:
+    """The mark of the first number that can be read with only one, such as 0.25."""
+    for cell in cells:
+        fitting = [mark for mark in _OTHER if parse(cell, mark) is not None]
+        if len(fitting) == 1:
+            return fitting[0]
     return None
 
 
-def is_text(cell: str) -> bool:
-    return all(parse(cell, mark) is None for mark in DECIMAL_MARKS)
+def place_of(cells: pd.Series, at: int) -> str:
+    return f"{cells.index.name or 'row'} {cells.index[at]} holds {quoted(str(cells.iloc[at]))}"
 
 
-def is_number(cell: str) -> bool:
-    return cell.strip().lower() not in _MISSING and not is_text(cell)
-
-
-def cells_of(blocks: list[str]) -> np.ndarray:
-    return np.array(JOINT.join(blocks).split(JOINT) if blocks else [], dtype=object)
-
-
-def read(
-    blocks: list[str],
-    lines: np.ndarray,
-    decimal: str | None,
-    point_is_usual: bool = True,
-    are_steps: bool = False,
-) -> tuple[np.ndarray, str]:
-    """The numbers in a column's cells, and the one decimal mark with which all of them are."""
-    marked = any("." in block or "," in block for block in blocks)
-    marks = [decimal] if decimal else DECIMAL_MARKS[: 1 + marked]
-    readings = {mark: _leading_numbers(blocks, mark) for mark in marks}
-    fitting = [mark for mark in marks if len(readings[mark]) == len(lines)]
+def read(cells: pd.Series, marks: Marks, are_steps: bool) -> tuple[np.ndarray, str]:
+    """The numbers in `cells`, and the one decimal mark with which all of them are numbers."""
+    if cells.dtype.kind in "biuf" and marks.given in (None, marks.parsed):
+        return cells.to_numpy(np.float64, na_value=np.nan), marks.parsed
+    written = "".join(cell for cell in cells.tolist() if isinstance(cell, str))
+    tried = marks.given or (".," if "." in written or "," in written else marks.parsed)
+    readings = {mark: _leading_numbers(cells, mark, marks.parsed) for mark in tried}
+    fitting = [mark for mark in tried if len(readings[mark]) == len(cells)]
     if not fitting:
-        cells, stops = cells_of(blocks), sorted(map(len, readings.values()))
-        found = [f"line {lines[stop]} holds {quoted(cells[stop])}" for stop in stops]
-        if is_text(cells[stops[-1]]):
-            raise InputError(
-                f"There is text among the numbers: {found[-1]}. "
-                "Make it a bare number, or leave the cell empty."
-            )
-        cause = f"but --decimal is {decimal!r}" if decimal else f"and {found[0]}"
-        raise InputError(f"The decimal marks disagree: {found[-1]}, {cause}. Use one of them.")
-    if are_steps and len(fitting) == 2:  # step 1,000 is not step 1
-        fitting = ["," if (readings[","] > readings["."]).any() else "."]
-    if len(fitting) == 2:
-        point, comma = readings.values()
-        present = ~np.isnan(point)
-        # A program writes 1.234 with a point in every number; among 12 and 345 it may be 1234.
-        if not point_is_usual or sum(block.count(".") for block in blocks) < present.sum():
-            for at in np.flatnonzero(present & (point != comma))[:1]:
-                raise InputError(
-                    f"Line {lines[at]} is ambiguous: {quoted(cells_of(blocks)[at])} is "
-                    f"{point[at]:.15g} with a decimal point and {comma[at]:.15g} with a decimal "
-                    "comma. Pass --decimal . or --decimal ,"
-                )
-    return readings[fitting[0]], fitting[0]
+        raise _misfit(cells, sorted(map(len, readings.values())), marks.given)
+    if len(fitting) == 1:
+        return readings[fitting[0]], fitting[0]
+    point, comma = readings.values()
+    if are_steps and (comma > point).any():  # step 1.000 is not step 1
+        return comma, ","
+    present = ~np.isnan(point)
+    # A program writes 1.234 with a point in every number; among 12 and 345 it may be 1234.
+    if are_steps or (marks.point_is_usual and written.count(".") >= present.sum()):
+        return point, "."
+    at = np.argmax(present & (point != comma))
+    raise InputError(
+        f"{(cells.index.name or 'row').title()} {cells.index[at]} is ambiguous: "
+        f"{quoted(cells.iloc[at])} is {point[at]:.15g} with a decimal point and {comma[at]:.15g} "
+        "with a decimal comma. Pass --decimal . or --decimal ,"
+    )
 
 
-def _leading_numbers(blocks: list[str], decimal: str) -> np.ndarray:
-    """The numbers up to the first cell that is text."""
-    parts = [np.empty(0)]
-    for block in blocks:
-        cells = block.split(JOINT)
-        if "_" not in block and (decimal == "." or "." not in block):
-            with contextlib.suppress(ValueError):  # the usual block, at NumPy's speed
-                parts.append(np.array([cell or "nan" for cell in cells], dtype=np.float64))
-                continue
-        numbers = (parse(cell, decimal) for cell in cells)
-        parts.append(np.fromiter(takewhile(lambda x: x is not None, numbers), np.float64))
-        if len(parts[-1]) < len(cells):
-            break
-    return np.concatenate(parts)
+def _leading_numbers(cells: pd.Series, mark: str, parsed: str) -> np.ndarray:
+    """The numbers up to the first cell that is text, or was parsed with the other mark."""
+    numbers = (
+        parse(cell, mark) if isinstance(cell, str) or mark == parsed or cell != cell else None
+        for cell in cells.to_numpy(object, na_value=np.nan)
+    )
+    return np.fromiter(takewhile(lambda x: x is not None, numbers), np.float64)
+
+
+def _misfit(cells: pd.Series, stops: list[int], given: str | None) -> InputError:
+    first, last = place_of(cells, stops[0]), place_of(cells, stops[-1])
+    if is_text(cells.iloc[stops[-1]]):
+        return InputError(
+            f"{quoted(str(cells.name), 120)} does not hold real numbers alone: {last}. "
+            "Make it a bare number, or leave it empty."
+        )
+    cause = f"but the table's mark or --decimal is {given!r}" if given else f"and {first}"
+    return InputError(f"The decimal marks disagree: {last}, {cause}. Use one of them.")

@@ -1,5 +1,6 @@
 """What a training loop prints: `loss=3.2`, `loss: 3.2` or `loss 3.2`, among other lines."""
 
+import contextlib
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -10,8 +11,7 @@ import pandas as pd
 
 from relutail.readers import limits, names, numbers
 from relutail.readers.data import Data, Request
-from relutail.readers.numbers import JOINT
-from relutail.readers.table import Column, Table, select, text_column
+from relutail.readers.table import Table, select
 
 # With its unit, and with every mark between digits, so that 12:30 or 1,234 is not cut short.
 _VALUE = re.compile(
@@ -26,7 +26,7 @@ _KEY = re.compile(
 )
 _LEVEL = re.compile(r"DEBUG|INFO|WARN(ING)?|ERROR")
 _QUALIFIER = re.compile(r"(?i)train(ing)?|val(id(ation)?)?|eval|test|grad(ient)?|avg|best")
-_UNIT = re.compile(r"(?<=[\d.])(?:[^\W\d]+|%)(?=\0|$)")
+_UNIT = re.compile(r"(?<=[\d.])(?:[^\W\d]+|%)$")
 _CHARACTERS_AT_ONCE = 2**22
 
 
@@ -40,72 +40,53 @@ def keys_in(sample: str) -> tuple[list[str], bool]:
 
 
 def read(text: str, request: Request) -> Data:
-    blocks, lines = _values_by_key(text)
-    keys = list(blocks)
+    found = _values_by_key(text)
     # What is printed only once is a setting, or a number in a sentence; 12:30 is a time of day.
-    numeric = [
-        at for at, key in enumerate(keys) if len(lines[key]) > 1 and ":" not in blocks[key][0]
+    logged = [
+        key for key, cells in found.items() if len(cells) > 1 and ":" not in str(cells.iloc[0])
     ]
-    shown = list(keys)
+    columns = [_without_unit(cells[~cells.index.duplicated()]) for cells in found.values()]
+    numeric = [place for place, key in enumerate(found) if key in logged]
     # llm.c calls the step `s`. Elsewhere that may be seconds, which are not whole.
-    counts_steps = "s" in keys and blocks["s"][0].replace(JOINT, "").isdecimal()
-    if (
-        counts_steps
-        and request.column != "s"
-        and not names.step_places([keys[at] for at in numeric])
-    ):
-        shown[keys.index("s")] = "step"
+    s_counts = "s" in found and all(str(cell).isdecimal() for cell in found["s"].head(1000))
+    if s_counts and request.column != "s" and not names.step_places(logged):
+        columns[list(found).index("s")].name = "step"
     is_row = np.zeros(text.count("\n") + 2, bool)
-    for place in numeric:
-        is_row[lines[keys[place]]] = True
-    for place in names.matches(shown, request.column) if request.column else []:
-        is_row[lines[keys[place]]] = True
-    rows = np.flatnonzero(is_row)
-
-    def spread(key: str, cells: np.ndarray, fill: object) -> np.ndarray:
-        """The first value of `key` on each line."""
-        by_line = np.full(len(is_row), fill, cells.dtype)
-        by_line[lines[key][::-1]] = cells[::-1]
-        return by_line[rows]
-
-    def column(place: int) -> Column:
-        key = keys[place]
-        found = text_column(shown[place], _without_unit(blocks[key]), lines[key], request.decimal)
-        unlogged = spread(key, np.zeros(len(lines[key]), bool), True)
-        remarks = found.remarks
-        for line in lines[key][1:][np.diff(lines[key]) == 0][:1]:
-            remarks += (
-                f"Line {line} holds {names.quoted(key)} more than once. The first is always read.",
-            )
-        return Column(spread(key, found.numbers, np.nan), unlogged, remarks)
-
-    def labels(place: int) -> np.ndarray:
-        return spread(keys[place], numbers.cells_of(blocks[keys[place]]), "")
-
-    return select(Table(shown, numeric, column, labels, rows, is_log=True, what="key"), request)
+    for place in numeric + (names.matches(list(found), request.column) if request.column else []):
+        is_row[columns[place].index] = True
+    marks = numbers.Marks(request.decimal)
+    table = Table(columns, numeric, int(is_row.sum()), marks, is_log=True, what="key")
+    data = select(table, request)
+    if data.column in found and not (lines := found[data.column].index).is_unique:
+        return data.after(
+            f"Line {lines[lines.duplicated()][0]} holds {names.quoted(data.column)} "
+            "more than once. The first is always read."
+        )
+    return data
 
 
-def _values_by_key(text: str) -> tuple[dict[str, list[str]], dict[str, np.ndarray]]:
-    """Each key's values in joined blocks, and their lines."""
-    blocks, lines = defaultdict(list), defaultdict(list)
-    count = 0
+def _values_by_key(text: str) -> dict[str, pd.Series]:
+    """Each key's values, by line."""
+    found, count = defaultdict(list), 0
     for line, chunk in _chunks(text):
         parts = np.array(_VALUE.split(_COLOUR.sub("", "\n" + chunk)), dtype=object)
-        values = parts[1::2]
-        limits.check_count(count := count + len(values))
+        limits.check_count(count := count + len(parts) // 2)
         # The text between two numbers repeats from line to line, so each kind is parsed once.
         which, gaps = pd.factorize(parts[:-1:2])
-        at = line - 1 + np.cumsum(np.array([gap.count("\n") for gap in gaps], int)[which])
-        key_of_gap, keys = pd.factorize(np.array([_key(gap)[0] for gap in gaps], dtype=object))
-        key_of_value = key_of_gap[which]
-        by_key = np.split(
-            np.argsort(key_of_value, kind="stable"), np.cumsum(np.bincount(key_of_value))
-        )
-        for key, places in zip(keys, by_key, strict=False):
-            if key:
-                blocks[key].append(JOINT.join(values[places].tolist()))
-                lines[key].append(at[places])
-    return dict(blocks), {key: np.concatenate(each) for key, each in lines.items()}
+        lines = line - 1 + np.cumsum(np.array([gap.count("\n") for gap in gaps], int)[which])
+        keys = np.array([_key(gap)[0] or None for gap in gaps], dtype=object)[which]
+        values = pd.Series(parts[1::2], pd.Index(lines, name="line"), object)
+        for key, cells in values.groupby(keys, sort=False):
+            found[key].append(_compact(cells))
+    return {key: pd.concat(each).rename(key) for key, each in found.items()}
+
+
+def _compact(cells: pd.Series) -> pd.Series:
+    """As floats, which take an eighth of the room, if that leaves nothing to decide."""
+    if numbers.proven_mark(cells.head(20)) == ".":
+        with contextlib.suppress(ValueError):
+            return cells if (floats := cells.astype(float)).hasnans else floats
+    return cells
 
 
 def _chunks(text: str) -> Iterator[tuple[int, str]]:
@@ -142,13 +123,9 @@ def _key_at_end(text: str) -> tuple[str, bool]:
     return " ".join([*before, last]), bool(found["sign"])
 
 
-def _without_unit(blocks: list[str]) -> list[str]:
+def _without_unit(cells: pd.Series) -> pd.Series:
     """Takes off a unit that every value has. Mixed units stay, to be refused as text."""
-    unit = _UNIT.search(blocks[0].partition(JOINT)[0])
-    if unit is None:
-        return blocks
-    ending = unit[0] + JOINT
-    ended = [block + JOINT for block in blocks]
-    if any(block.count(ending) != block.count(JOINT) for block in ended):
-        return blocks
-    return [block.replace(ending, JOINT)[:-1] for block in ended]
+    unit = _UNIT.search(str(cells.iloc[0]))
+    if unit and all(str(cell).endswith(unit[0]) for cell in cells):
+        return cells.str.removesuffix(unit[0])
+    return cells

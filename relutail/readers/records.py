@@ -4,49 +4,43 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from itertools import islice
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from relutail.checks import InputError
-from relutail.readers import limits, names, numbers
 from relutail.readers.data import Data, Request
-from relutail.readers.names import listed, quoted
-from relutail.readers.table import Column, Table, select
+from relutail.readers.names import listed
+from relutail.readers.table import VECTORS_HINT, Table, select
 
 _WRAPPING = re.compile(r"^(```|//).*", re.MULTILINE)
 _OPENING = re.compile(r'\s*(\{\s*"|\[\s*\{)')
 _RECORD = re.compile(r'\{\s*(".*)?\},?')
-_decode = json.JSONDecoder().raw_decode
-
-Cells = dict[str, tuple[list[int], list[Any]]]  # for each key, its rows and its values
+# NaN stays text, which tells it from null.
+_decode = json.JSONDecoder(parse_constant=str).decode
 
 
 def read(text: str, head: str, request: Request) -> Data | None:
     """None if `text` is not JSON."""
     if _WRAPPING.match(head):  # a code fence, or a comment
         text, head = _WRAPPING.sub("", text), _WRAPPING.sub("", head)
-    lines = [line.strip() for line in head.split("\n") if line.strip()]
-    whole = [bool(_RECORD.fullmatch(line)) for line in lines]
-    bracketed = bool(lines) and lines[0][0] in "{["
-    by_line = any(whole[:1]) or sum(whole) > len(lines) / 2
+    whole = [bool(_RECORD.fullmatch(line.strip())) for line in head.split("\n") if line.strip()]
+    by_line = any(whole[:1]) or sum(whole) > len(whole) / 2
     try:
-        if bracketed:
+        if head.lstrip().startswith(("{", "[")):
             try:
-                return _from_document(json.loads(text), request)
+                return select(_from_document(_decode(text)), request)
             except json.JSONDecodeError as error:
                 if _OPENING.match(text) and not by_line:
                     raise _broken(error.lineno, error.msg) from None
-        if by_line:
-            return _from_lines(text, request)
+        return _from_lines(text, request) if by_line else None
     except InputError:
         raise
     except (RecursionError, ValueError, OverflowError):
         raise InputError(
             "The JSON is nested too deeply, or holds a number too large for float64. Correct it."
         ) from None
-    return None
 
 
 def _broken(line: int, cause: str) -> InputError:
@@ -57,47 +51,33 @@ def _broken(line: int, cause: str) -> InputError:
 
 
 def _from_lines(text: str, request: Request) -> Data:
-    lines: list[int] = []
-    broken: list[tuple[int, str]] = []
     skipped: list[int] = []
+    broken: list[tuple[int, str]] = []
 
-    def records() -> Iterator[dict[str, Any]]:
-        for number, line in enumerate(text.split("\n"), 1):
-            if not (line := line.strip()):
-                continue
-            if line[0] != "{":
+    def records() -> Iterator[tuple[int, dict[str, Any]]]:
+        for number, line in enumerate(map(str.strip, text.split("\n")), 1):
+            if line.startswith("{"):
+                try:
+                    yield number, _decode(line.removesuffix(","))
+                except json.JSONDecodeError as error:
+                    broken.append((number, error.msg))
+            elif line:
                 skipped.append(number)
-                continue
-            try:
-                record, end = _decode(line)
-                if line[end:] not in ("", ","):
-                    raise json.JSONDecodeError("Extra data", line, end)
-            except json.JSONDecodeError as error:
-                broken.append((number, error.msg))
-            else:
-                lines.append(number)
-                yield record
 
-    cells, count = _by_key(records())
+    table = _from_records(records(), "line")
     # A kill cuts one line short, and a restart may write on after it. More is another fault.
-    if len(broken) > max(1, count / 100):
+    if len(broken) > max(1, table.rows / 100):
         raise _broken(*broken[0])
-    remarks = []
-    if broken:
-        remarks.append(
-            f"Lines that are cut off or broken were skipped: {_some(at for at, _ in broken)}."
-        )
-    if skipped:
-        remarks.append(f"Lines that are not JSON records were skipped: {_some(skipped)}.")
-    return select(_table(cells, count, np.array(lines)), request).after(*remarks)
+    faults = {"cut off or broken": [line for line, _ in broken], "not JSON records": skipped}
+    remarks = (
+        f"Lines that are {fault} were skipped: {len(lines):,}, the first of them line {lines[0]}."
+        for fault, lines in faults.items()
+        if lines
+    )
+    return select(table, request).after(*remarks)
 
 
-def _some(lines: Iterable[int]) -> str:
-    first, *rest = lines
-    return f"line {first}" + (f" and {len(rest):,} more" if rest else "")
-
-
-def _from_document(document: Any, request: Request) -> Data:
+def _from_document(document: Any) -> Table:
     if isinstance(document, dict):
         lists = dict(_lists_in({"data": document} if _is_numbered(document) else document))
         lists.pop("schema.fields", None)  # pandas' description of the columns
@@ -105,29 +85,24 @@ def _from_document(document: Any, request: Request) -> Data:
         if "log_history" in document:
             document = document["log_history"]
         elif {"columns", "data"} <= set(lists) and isinstance(lists["data"][0], list):
-            document = [
-                dict(zip(map(str, lists["columns"]), row, strict=False))
-                for row in lists["data"]
-                if isinstance(row, list)
-            ]
+            document = [_as_record(row, lists["columns"]) for row in lists["data"]]
         elif len(logs) > 1:
             raise InputError(f"The JSON holds several logs: {listed(logs)}. Save one alone.")
-        elif logs:
-            document = lists[logs[0]]
-        elif lists:
-            return _from_lists(lists, request)
+        elif lists and not logs:
+            columns = [_column(key, range(1, len(each) + 1), each) for key, each in lists.items()]
+            return Table.of(columns, what="key", hint=VECTORS_HINT)
         else:
-            document = [document]
+            document = lists[logs[0]] if logs else [document]
     if not isinstance(document, list) or not document:
         raise InputError("The JSON holds no records and no numbers. Pass a log with some steps.")
-    is_log = isinstance(document[0], dict)
-    return select(_table(*_by_key(map(_as_record, document)), is_log=is_log), request)
+    records = enumerate(map(_as_record, document), 1)
+    return _from_records(records, "record", is_log=isinstance(document[0], dict))
 
 
-def _as_record(item: Any) -> dict[str, Any]:
+def _as_record(item: Any, keys: Iterable[Any] = range(1, 10**9)) -> dict[str, Any]:
     if isinstance(item, dict):
         return item
-    return {str(at): cell for at, cell in enumerate(item if isinstance(item, list) else [item], 1)}
+    return dict(zip(map(str, keys), item if isinstance(item, list) else [item], strict=False))
 
 
 def _is_numbered(mapping: dict[str, Any]) -> bool:
@@ -145,86 +120,31 @@ def _lists_in(document: dict[str, Any], prefix: str = "") -> Iterator[tuple[str,
             yield prefix + key, value
 
 
-def _from_lists(lists: dict[str, list[Any]], request: Request) -> Data:
-    """Only lists as long as the chosen one can hold its steps or counts."""
-    keys = list(lists)
-    numeric = [place for place, key in enumerate(keys) if _is_numeric(lists[key])]
-    if request.column is not None:
-        length = len(lists[keys[names.find(keys, numeric, request.column, "key")]])
-    else:
-        places = names.candidates(keys, numeric) or [0]
-        if len({len(lists[keys[place]]) for place in places}) > 1:
-            names.only(keys, places, request, "key")
-        length = len(lists[keys[places[0]]])
-    rows = list(range(length))
-    cells = {
-        key: (rows, items) if len(items) == length else ([], []) for key, items in lists.items()
-    }
-    return select(_table(cells, length, is_log=False), request)
+def _from_records(
+    records: Iterable[tuple[int, dict[str, Any]]], unit: str, is_log: bool = True
+) -> Table:
+    """A column for each key, nested ones as `a.b`. json_normalize would make null of a gap."""
+    found: dict[str, tuple[list[int], list[Any]]] = defaultdict(lambda: ([], []))
 
-
-def _by_key(records: Iterable[dict[str, Any]]) -> tuple[Cells, int]:
-    """The records' values under their keys, nested ones as `a.b`, and the number of records."""
-    cells: Cells = defaultdict(lambda: ([], []))
-
-    def add(record: dict[str, Any], row: int, prefix: str) -> None:
+    def add(row: int, record: dict[str, Any], prefix: str) -> None:
         for key, value in record.items():
             if type(value) is dict:
-                add(value, row, f"{prefix}{key}.")
+                add(row, value, f"{prefix}{key}.")
             else:
-                rows, values = cells[prefix + key]
+                rows, cells = found[prefix + key]
                 rows.append(row)
-                values.append(value)
+                cells.append(value)
 
     count = 0
-    for count, record in enumerate(records, 1):
-        add(record, count - 1, "")
-    limits.check_count(count)
-    return dict(cells), count
+    for row, record in records:
+        add(row, record, "")
+        count += 1
+    columns = [_column(key, *each, unit) for key, each in found.items()]
+    return Table.of(columns, rows=count, is_log=is_log, what="key", hint=VECTORS_HINT)
 
 
-def _number(value: Any) -> float | None:
-    """W&B writes NaN as a string, and some loggers every number."""
-    if isinstance(value, str):
-        return numbers.parse(value, ".")
-    return np.nan if value is None else value if type(value) in (int, float) else None
-
-
-def _is_numeric(values: list[Any]) -> bool:
-    sample = list(islice((value for value in values if value is not None and value != ""), 200))
-    return sum(_number(value) is not None for value in sample) > len(sample) / 2
-
-
-def _table(cells: Cells, count: int, lines: np.ndarray | None = None, is_log: bool = True) -> Table:
-    keys = list(cells)
-
-    def column(place: int) -> Column:
-        rows, values = cells[keys[place]]
-        found, unlogged, empty = np.full(count, np.nan), np.ones(count, bool), np.zeros(count, bool)
-        if not set(map(type, values)) <= {int, float}:
-            parsed = list(map(_number, values))
-            if None in parsed:
-                at = parsed.index(None)
-                where = f"record {rows[at] + 1}" if lines is None else f"line {lines[rows[at]]}"
-                raise InputError(
-                    f"There is text among the numbers of {quoted(keys[place])}: {where} holds "
-                    f"{quoted(str(values[at]))}. Make it a number, or null."
-                )
-            empty[rows] = [
-                x != x and "nan" not in str(value).lower()
-                for x, value in zip(parsed, values, strict=True)
-            ]
-            values = parsed
-        places = np.array(rows, int)
-        found[places], unlogged[places] = values, empty[places]
-        return Column(found, unlogged, empty=empty)
-
-    def labels(place: int) -> np.ndarray:
-        rows, values = cells[keys[place]]
-        found = np.full(count, "", dtype=object)
-        found[rows] = ["" if value is None else str(value) for value in values]
-        return found
-
-    numeric = [place for place, key in enumerate(keys) if _is_numeric(cells[key][1])]
-    hint = " If each row is a vector, pass --vectors."
-    return Table(keys, numeric, column, labels, lines, is_log, what="key", hint=hint)
+def _column(key: str, rows: Iterable[int], cells: list[Any], unit: str = "record") -> pd.Series:
+    index = pd.Index(np.fromiter(rows, int), name=unit)
+    column = pd.Series(np.fromiter(cells, object), index, object, key).infer_objects()
+    # `a.b` may be both a key and a nested one; true and false are no measurements.
+    return column[~index.duplicated()].astype(object if column.dtype == bool else column.dtype)

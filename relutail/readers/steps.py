@@ -1,7 +1,7 @@
 """Steps that repeat or go back: a restart, an export in another order, or several runs."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -32,10 +32,7 @@ def tells_rows_apart(name: str) -> bool:
 
 
 def arrange(
-    steps: np.ndarray,
-    values: np.ndarray,
-    groups: Mapping[str, Callable[[], np.ndarray]],
-    is_log: bool,
+    steps: np.ndarray, values: np.ndarray, groups: Mapping[str, np.ndarray], is_log: bool
 ) -> Order:
     """One value a step, in order; or every value, if that would throw good ones away."""
     if (steps == np.round(steps)).all() and np.abs(steps).max() < 2**63:
@@ -59,7 +56,7 @@ def arrange(
         return Order(last, distinct, remarks or ("The rows were sorted by their steps.",))
 
     for name, labels in groups.items():
-        if cause := _explained_by(name, labels()[written[::-1]], which, lost):
+        if cause := _explained_by(name, labels[written[::-1]], which, lost):
             return Order(everything, None, (cause,))
     ties, returns = (change == 0).sum(), (change < 0).sum()
     scattered = ties > max(1, n / 20) or returns > max(3, n / 20)

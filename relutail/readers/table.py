@@ -2,159 +2,160 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from relutail.checks import InputError
 from relutail.readers import limits, names, numbers, steps
 from relutail.readers.data import Data, Request
 from relutail.readers.names import listed, quoted
 
-# As pandas names an index that had no name: when it reads it back from CSV, and in Parquet.
-ROW_NUMBERS = re.compile(r"Unnamed: 0(\.\d+)?|__index_level_\d+__")
+# As pandas names an index that had no name, when it reads it back from CSV.
+ROW_NUMBERS = re.compile(r"Unnamed: 0(\.\d+)?")
 COMMA_REMARK = "Read the comma as the decimal mark."
-
-
-@dataclass(frozen=True)
-class Column:
-    numbers: np.ndarray  # NaN wherever there is none
-    unlogged: np.ndarray  # rows with neither a number nor a written NaN
-    remarks: tuple[str, ...] = ()
-    empty: np.ndarray | None = None  # those of them that may be a NaN saved as nothing
+VECTORS_HINT = " If each row is a vector, pass --vectors."
 
 
 @dataclass(frozen=True)
 class Table:
-    names: list[str]  # of every column; its position, from 1, if it has no other
+    """Named columns of cells, indexed by row, or by `line`. A key may be absent from a row."""
+
+    columns: list[pd.Series]
     numeric: list[int]
-    column: Callable[[int], Column]  # raises InputError if it holds text
-    labels: Callable[[int], np.ndarray]  # the cells of any column, for telling rows apart
-    lines: np.ndarray | None = None
+    rows: int
+    marks: numbers.Marks = field(default_factory=numbers.Marks)
     is_log: bool = False  # the format is a log's, whether or not a step is named
-    row_numbers: list[int] = field(default_factory=list)
+    has_row_numbers: bool = False  # in its first column
     what: str = "column"
     hint: str = ""  # another remedy for too many columns
 
+    @classmethod
+    def of(cls, source: pd.DataFrame | list[pd.Series], **options: Any) -> "Table":
+        columns = source if isinstance(source, list) else [cells for _, cells in source.items()]
+        numeric = [place for place, cells in enumerate(columns) if _is_numeric(cells)]
+        options.setdefault("rows", max(map(len, columns), default=0))
+        return cls(columns, numeric, **options)
 
-def text_column(
-    name: str,
-    blocks: list[str],
-    lines: np.ndarray,
-    decimal: str | None,
-    point_is_usual: bool = True,
-) -> Column:
-    are_steps = bool(names.step_places([name])) and not names.is_epoch(name)
-    values, mark = numbers.read(blocks, lines, decimal, point_is_usual, are_steps)
-    empty = np.isnan(values)
-    if empty.any() and any("nan" in block.lower() for block in blocks):
-        empty[empty] = ["nan" not in cell.lower() for cell in numbers.cells_of(blocks)[empty]]
-    remarks = (COMMA_REMARK,) * (mark == "," and decimal is None)
-    return Column(values, empty, remarks, empty)
+    @property
+    def names(self) -> list[str]:
+        return [str(cells.name) for cells in self.columns]
+
+    def read(self, place: int) -> tuple[pd.Series, str]:
+        """A column's numbers, and their decimal mark. Raises InputError if it holds text."""
+        cells = self.columns[place]
+        are_steps = bool(names.step_places([cells.name])) and not names.is_epoch(cells.name)
+        values, mark = numbers.read(cells, self.marks, are_steps)
+        return pd.Series(values, cells.index, copy=False), mark
+
+
+def _is_numeric(cells: pd.Series) -> bool:
+    sample = cells.dropna().head(200).tolist()
+    return sum(map(numbers.is_number, sample)) > sum(map(numbers.is_text, sample))
 
 
 def select(table: Table, request: Request, keep_rows: bool = False) -> Data:
     """With `keep_rows`, as with counts, steps neither move a row nor leave one out."""
-    unnamed = [place for place, name in enumerate(table.names) if ROW_NUMBERS.fullmatch(name)]
-    table = replace(table, row_numbers=[*table.row_numbers, *unnamed])
-    numeric = [place for place in table.numeric if place not in table.row_numbers]
-    counted = None
+    keys, counted = table.names, None
     if request.counts is not None:
-        counted = names.find(table.names, numeric, request.counts, table.what)
-    places = _choose(table, [place for place in numeric if place != counted], request)
+        counted = names.find(keys, table.numeric, request.counts, table.what)
+    places = _choose(table, counted, request)
     if counted in places:
         raise InputError("The values and their counts are the same column. Name two columns.")
+    limits.check_count(table.rows * len(places))
+    columns, marks = zip(*map(table.read, places), strict=True)
+    values = pd.concat(columns, axis=1, sort=True) if request.vectors else columns[0]
 
-    column = _read(table, places, request.vectors)
-    name = None if request.vectors or table.names == ["1"] else table.names[places[0]]
-    remarks = list(column.remarks)
+    name = None if request.vectors or keys == ["1"] else keys[places[0]]
+    remarks = [COMMA_REMARK] * ("," in marks and table.marks.given is None)
     if request.vectors:
-        remarks.append(f"The vectors are the columns {listed(table.names[at] for at in places)}.")
+        remarks.append(f"The vectors are the columns {listed(keys[at] for at in places)}.")
     elif name is not None:
         remarks += names.remarks_on_choice(name, request.column, table.what)
-        remarks += _remarks_on_averaging(table, name, column)
-    data = Data(column.numbers, name, tuple(remarks), lines=table.lines)
+        remarks += _remarks_on_averaging(table, name, values)
+
+    counts, order, blank = None, None, 0
+    counters = [at for at in names.step_places(keys) if at in table.numeric and at not in places]
+    if not table.is_log:  # lists of other lengths say nothing of these values
+        counters = [at for at in counters if len(table.columns[at]) == len(values)]
     if counted is not None:
-        return replace(data, counts=table.column(counted).numbers)
-    counters = [at for at in names.step_places(table.names) if at in numeric and at not in places]
-    if keep_rows or not (counters or table.is_log):
-        return data
-    return _as_log(data, table, column, counters)
+        if not table.is_log and len(table.columns[counted]) != len(values):
+            raise InputError("The values and the counts differ in length. Give one count a value.")
+        counts = table.read(counted)[0].reindex(values.index).to_numpy()
+    elif (counters or table.is_log) and not keep_rows:
+        values = _logged(table, places, values)
+        blank = table.rows - len(values)
+        order = _order(table, values, counters, name)
+        values, remarks = values.iloc[order.kept], [*remarks, *order.remarks]
+    lines = values.index.to_numpy() if values.index.name == "line" else None
+    at = order.steps if order else None
+    return Data(values.to_numpy(copy=True), name, tuple(remarks), at, counts, blank, lines)
 
 
-def _choose(table: Table, numeric: list[int], request: Request) -> list[int]:
+def _choose(table: Table, counted: int | None, request: Request) -> list[int]:
+    keys = table.names
+    numbering = {at for at, name in enumerate(keys) if ROW_NUMBERS.fullmatch(name)}
+    numbering |= {0} if table.has_row_numbers else set()
+    numeric = [place for place in table.numeric if place != counted and place not in numbering]
     if request.column is not None:
-        place = names.find(table.names, numeric, request.column, table.what)
-        if place in table.row_numbers and (np.diff(table.column(place).numbers) == 1).all():
+        place = names.find(keys, numeric, request.column, table.what)
+        if place in numbering and (np.diff(table.read(place)[0]) == 1).all():
             raise InputError(
                 f"Column {place + 1} holds row numbers, not data. "
-                f"The other columns are {listed(np.delete(table.names, place))}."
+                f"The other columns are {listed(keys[:place] + keys[place + 1 :])}."
             )
         return [place]
-    places = names.candidates(table.names, numeric) or [
+    places = names.candidates(keys, numeric) or [
         # With nothing beside it to count, `iteration` may be how many a solver took.
         place
         for place in numeric
-        if len(table.names) == 1 or request.counts or _is_unordered(table.column(place).numbers)
+        if len(keys) == 1 or request.counts or _is_unordered(table.read(place)[0])
     ]
     if not places:
         raise _no_numbers(table)
     if request.vectors:
         return places
     hint = ""
-    if not names.step_places(table.names) and not table.is_log:
+    if not names.step_places(keys) and not table.is_log:
         if len(places) == 2 and request.counts is None:
             hint = f" If one counts how often the other occurs, pass {request.option('counts')}."
         hint += table.hint
-    return [names.only(table.names, places, request, table.what, hint)]
+    return [names.only(keys, places, request, table.what, hint)]
 
 
-def _is_unordered(values: np.ndarray) -> bool:
+def _is_unordered(values: pd.Series) -> bool:
     change = np.diff(values)
     return min((change < 0).sum(), (change > 0).sum()) > len(change) / 10
 
 
 def _no_numbers(table: Table) -> InputError:
-    others = [place for place in range(len(table.names)) if place not in table.numeric]
-    held = []
-    for place in others[:5]:
-        first = next((str(cell) for cell in table.labels(place) if cell not in ("", None)), None)
-        held.append(
-            f"{quoted(table.names[place])} " + (f"holds {quoted(first)}" if first else "is empty")
-        )
+    others = [cells.dropna() for at, cells in enumerate(table.columns) if at not in table.numeric]
+    held = "; ".join(
+        f"{quoted(cells.name)} "
+        + (f"holds {quoted(str(cells.iloc[0]))}" if len(cells) else "is empty")
+        for cells in others[:5]
+    )
     return InputError(
         "No column of numbers was found"
         + (", other than steps or row numbers" if table.numeric else "")
-        + (f": {'; '.join(held)}" if held else "")
+        + (f": {held}" if held else "")
         + ". The values must be bare numbers, without units."
     )
 
 
-def _read(table: Table, places: list[int], vectors: bool) -> Column:
-    first = table.column(places[0])
-    if not vectors:
-        return first
-    limits.check_count(len(first.numbers) * len(places))
-    columns = [first, *map(table.column, places[1:])]
-    return Column(
-        np.column_stack([column.numbers for column in columns]),
-        np.all([column.unlogged for column in columns], axis=0),
-        tuple(dict.fromkeys(remark for column in columns for remark in column.remarks)),
-    )
+def _beside(table: Table, place: int, rows: pd.Index) -> np.ndarray:
+    """Another column's numbers in `rows`. A fault in it must not stop the reading."""
+    with contextlib.suppress(InputError):
+        return table.read(place)[0].reindex(rows).to_numpy()
+    return np.full(len(rows), np.nan)
 
 
-def _readable(table: Table, places: list[int]) -> Iterator[tuple[int, Column]]:
-    """A fault in a column that the user did not ask for must not stop the reading."""
-    for place in places:
-        with contextlib.suppress(InputError):
-            yield place, table.column(place)
-
-
-def _remarks_on_averaging(table: Table, name: str, column: Column) -> list[str]:
+def _remarks_on_averaging(table: Table, name: str, values: pd.Series) -> list[str]:
     """W&B exports a chart's means, of steps or of runs, beside the extremes that they hide."""
     highest = [place for place, other in enumerate(table.names) if other == f"{name}__MAX"]
-    if any((top.numbers > column.numbers).any() for _, top in _readable(table, highest)):
+    if any((_beside(table, place, values.index) > values).any() for place in highest):
         return [
             f"{quoted(name, 120)} lies below its __MAX column, so it holds averages, "
             "which hide spikes. Export every step of one run."
@@ -162,66 +163,51 @@ def _remarks_on_averaging(table: Table, name: str, column: Column) -> list[str]:
     return []
 
 
-def _as_log(data: Data, table: Table, column: Column, counters: list[int]) -> Data:
-    """`data` without the rows in which it was not logged, and in the order of its steps."""
-    logged = ~column.unlogged
+def _logged(table: Table, places: list[int], values: Any) -> Any:
+    """`values` without the rows in which they were not logged. A written NaN was logged."""
+    logged = values.notna().to_numpy().reshape(len(values), len(places)).any(axis=1)
+    for place in places:
+        gaps = table.columns[place].dropna().reindex(values.index[~logged]).dropna()
+        logged |= values.index.isin([row for row, cell in gaps.items() if _is_nan(cell)])
     if not logged.any():
-        raise InputError(
-            f"{quoted(data.column or 'The data')} is empty. Choose another {table.what}."
-        )
-    rows = np.flatnonzero(logged | _lost_to_nan(table, column))
-    blank, remarks = len(logged) - len(rows), []
+        raise InputError(f"{quoted(table.names[places[0]])} is empty. Choose another {table.what}.")
+    # pandas saves NaN as nothing, so a gap at the end is a divergence if none was as long before.
+    rows = np.flatnonzero(logged)
+    longest, lost = np.diff(rows, prepend=-1).max() - 1, values.index[rows[-1] + 1 :]
+    for place in table.numeric if len(lost) > longest else []:
+        filled = table.columns[place].dropna().index
+        if not values.index[rows].isin(filled).any():  # a closing test has columns of its own
+            lost = lost.difference(filled)
+    return values[logged | values.index.isin(lost)] if len(lost) > longest else values[logged]
 
-    found = None
-    for place, counter in _readable(table, counters):
-        at = counter.numbers[rows]
-        known = np.isfinite(at)
-        repeats = len(np.unique(at)) < len(at) if names.is_epoch(table.names[place]) else False
+
+def _is_nan(cell: Any) -> bool:
+    return "nan" in str(cell).lower()
+
+
+def _order(table: Table, values: Any, counters: list[int], name: str | None) -> steps.Order:
+    """The order of `values` by the best of the `counters` that they all have, or else most."""
+    keys, usable = table.names, []
+    for place in counters:
+        at = _beside(table, place, values.index)
+        known = np.flatnonzero(np.isfinite(at))
         # A printed log may name the quantity in its preamble or its summary too.
-        usable = known.all() or (table.is_log and known.mean() >= 0.9)
-        if usable and not repeats and (found is None or known.sum() > found[1].sum()):
-            found = at, known
-            if known.all():
+        enough = len(known) >= len(at) * (0.9 if table.is_log else 1)
+        if enough and (not names.is_epoch(keys[place]) or pd.Index(at).is_unique):
+            usable.append((at, known))
+            if len(known) == len(at):
                 break
-    order = None
-    if found is not None:
-        at, known = found
-        if not known.all():
-            remarks.append(f"Values without a step were left out: {(~known).sum():,}.")
-        rows = rows[known]
-        groups = {
-            name: lambda place=place, rows=rows: table.labels(place)[rows]
-            for place, name in enumerate(table.names)
-            if name != data.column and steps.tells_rows_apart(name)
-        }
-        order = steps.arrange(at[known], data.values[rows], groups, table.is_log)
-        rows = rows[order.kept]
-        remarks += order.remarks
-    elif named := [table.names[at] for at in counters if not names.is_epoch(table.names[at])]:
-        remarks.append(
-            f"{quoted(named[0])} is missing or unclear in some rows, so it was not used."
-        )
-    return replace(
-        data,
-        values=data.values[rows],
-        remarks=(*data.remarks, *remarks),
-        steps=order.steps if order else None,
-        blank=blank,
-        lines=None if data.lines is None else data.lines[rows],
-    )
-
-
-def _lost_to_nan(table: Table, column: Column) -> np.ndarray:
-    """The empty cells at the end, if no earlier gap is as long: pandas saves NaN as nothing."""
-    logged = np.flatnonzero(~column.unlogged)
-    lost = np.zeros_like(column.unlogged)
-    if column.empty is None:
-        return lost
-    lost[logged[-1] :] = column.empty[logged[-1] :]
-    longest = np.diff(logged, prepend=-1).max() - 1
-    if lost.sum() > longest:
-        # A test or a summary after training is another kind of row, with columns of its own.
-        for _, other in _readable(table, table.numeric):
-            if other.unlogged[logged].all():
-                lost &= other.unlogged
-    return lost if lost.sum() > longest else np.zeros_like(lost)
+    if not usable:
+        named = [keys[place] for place in counters if not names.is_epoch(keys[place])][:1]
+        unused = "{} is missing or unclear in some rows, so it was not used."
+        return steps.Order(np.arange(len(values)), None, (*map(unused.format, map(quoted, named)),))
+    at, known = max(usable, key=lambda found: len(found[1]))
+    groups = {
+        key: cells.reindex(values.index[known]).to_numpy()
+        for key, cells in zip(keys, table.columns, strict=True)
+        if key != name and steps.tells_rows_apart(key)
+    }
+    order = steps.arrange(at[known], values.to_numpy()[known], groups, table.is_log)
+    left = len(at) - len(known)
+    remarks = [f"Values without a step were left out: {left:,}."] if left else []
+    return replace(order, kept=known[order.kept], remarks=(*remarks, *order.remarks))

@@ -75,7 +75,7 @@ def test_parquet_with_nested_columns_nan_and_row_numbers(read):
     found = read(content)
     np.testing.assert_array_equal(found.values, [1, np.nan, 4])
     assert (found.column, found.blank) == ("m.g", 1)
-    with pytest.raises(InputError, match="not numbers"):
+    with pytest.raises(InputError, match="does not hold real numbers"):
         read(content, column="run")
     with pytest.raises(InputError, match="never closed"):
         read(content[:-20])

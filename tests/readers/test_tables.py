@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from relutail import InputError
-from relutail.readers import cells, files
+from relutail.readers import files, layout
 
 VALUES = [1234.5, 0.25, -7.0, 98765.125, 3.5, 12.0]
 GERMAN = ["1.234,5", "0,25", "-7", "98.765,125", "3,5", "12"]
@@ -154,13 +154,23 @@ def test_infinities_are_kept_with_their_lines(read, text, values, at):
     assert (found.lines.tolist(), found.steps) == (at, None)
 
 
-def test_rows_are_checked_and_numbered_across_chunks(read, monkeypatch):
-    monkeypatch.setattr(cells, "_CELLS_AT_ONCE", 1)  # chunks of 500 rows
-    rows = ["name,x", '"a\nb",0.5', *["a,1.5"] * 1200]
-    assert read("\n".join(rows)).lines.tolist() == [2, *range(4, 1204)]
-    for place in (500, 501, 502):
+def test_rows_are_checked_and_numbered_across_chunks(read):
+    edge = 2**17  # pandas parses so many rows of this width at once
+    rows = ["name,x", '"a\nb",0.5', *["a,1.5"] * (edge + 9)]
+    assert read("\n".join(rows)).lines.tolist() == [2, *range(4, edge + 13)]
+    for place in (edge, edge + 1, edge + 2):
         with pytest.raises(InputError, match=f"Line {place + 2} has 3 cells"):
             read("\n".join([*rows[:place], "a,1,234.5", *rows[place:]]))
+
+
+@pytest.mark.parametrize(
+    ("first", "last", "value"), [("0.5", "1,234", 1234), ("0,5", "1.234", 1234)]
+)
+def test_a_mark_that_the_first_rows_prove_holds_for_later_chunks(read, first, last, value):
+    text = "name;x\n" + f"a;{first}\n" * 2**17
+    assert read(f"{text}a;{last}\na;NaN\n").values[-3:-1].tolist() == [0.5, value]
+    with pytest.raises(InputError, match="decimal marks disagree"):
+        read(f"{text}a;{last[:3]}\n")
 
 
 FRAME = pd.DataFrame({"a": VALUES, "b": 1.5, "c": 2.5})
@@ -240,8 +250,8 @@ def test_what_pandas_writes_is_read_exactly(tmp_path_factory, values, marks, end
     ),
     st.sampled_from(",; "),
 )
-def test_the_fast_way_changes_no_answer(read, rows, separator):
-    text = "\n".join(map(separator.join, [["step", "x"], ["1", "2"], ["2", "3"], *rows]))
+def test_pandas_conversion_changes_no_answer(read, rows, separator):
+    text = "\n".join(map(separator.join, [["step", "x"], ["1", "2.5"], ["2", "3"], *rows]))
 
     def answer():
         try:
@@ -252,7 +262,7 @@ def test_the_fast_way_changes_no_answer(read, rows, separator):
 
     fast = answer()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cells, "as_numbers", lambda *_: None)
+        patch.setattr(layout, "proven_mark", lambda _: None)  # every cell stays text
         assert answer() == fast
 
 
