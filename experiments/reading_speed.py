@@ -1,9 +1,9 @@
-"""The time to read a long log in each format, imports included. About three minutes.
+"""The time to read a long log in each format, imports included. About four minutes.
 
 python -m experiments.reading_speed
 
 Each time is the least of up to three fresh processes. The baseline is the format's usual library,
-which makes none of our checks.
+which makes none of our checks. The whole command also estimates, draws and saves.
 """
 
 import gzip
@@ -20,6 +20,10 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 OURS = "from relutail.readers import files; assert len(files.read(F, {!r}).values) == {}"
+COMMAND = (
+    "import runpy, sys; sys.argv[1:] = ['estimate', F, '--out', F + '.out', '--overwrite', *{}]; "
+    "runpy.run_module('relutail', run_name='__main__')"
+)
 CSV = "import pandas; pandas.read_csv(F)"
 TENSORBOARD = (
     "from tensorboard.backend.event_processing.event_accumulator import EventAccumulator as E; "
@@ -72,13 +76,16 @@ def seconds(code: str, file: Path) -> float:
     times: list[float] = []
     while len(times) < 3 and sum(times) < 12:  # a slow baseline is not worth repeating
         began = time.perf_counter()
-        subprocess.run([sys.executable, "-c", f"F = {str(file)!r}; {code}"], check=True)
+        subprocess.run(
+            [sys.executable, "-c", f"F = {str(file)!r}; {code}"], check=True, capture_output=True
+        )
         times.append(time.perf_counter() - began)
     return min(times)
 
 
 def main() -> None:
-    print("| Log | steps | relutail | its usual library | ratio |\n|---|---:|---:|---:|---:|")
+    print("| Log | steps | reading | its usual library | ratio | the whole command |")
+    print("|---|" + "---:|" * 5)
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder) / "events.out.tfevents.0"  # only TensorBoard minds the name
         for name, n, column, baseline in cases(file):
@@ -86,7 +93,8 @@ def main() -> None:
             if baseline:
                 theirs = seconds(baseline, file)
                 beside = f"{theirs:.1f} s | {ours / theirs:.2f}"
-            print(f"| {name} | {n:,} | {ours:.1f} s | {beside} |", flush=True)
+            whole = seconds(COMMAND.format(["--column", column] if column else []), file)
+            print(f"| {name} | {n:,} | {ours:.1f} s | {beside} | {whole:.1f} s |", flush=True)
 
 
 if __name__ == "__main__":

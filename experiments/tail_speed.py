@@ -13,6 +13,7 @@ import numpy as np
 from tailestim import HillEstimator
 
 import relutail
+from experiments import series_laws
 
 
 def seconds(call: Callable[[], object]) -> float:
@@ -41,6 +42,11 @@ def main() -> None:
             theirs = seconds(partial(HillEstimator(base_seed=0).fit, np.abs(samples[0])))
             beside = f"{theirs:.2f} s | {theirs / ours:.0f}×"
         print(f"| {n:,} | {ours:.3f} s | {every:.3f} s | {beside} |", flush=True)
+    logs = (case.sample(10**6, 0) for case in series_laws.HEAVY)
+    times = [seconds(partial(relutail.estimate, x)) for x in logs]
+    print(
+        f"\nSeries of 10⁶ steps: median {statistics.median(times):.2f} s, most {max(times):.2f} s"
+    )
 
 
 if __name__ == "__main__":

@@ -113,7 +113,7 @@ def _misfit(cells: pd.Series, stops: list[int], given: str | None) -> InputError
     first, last = place_of(cells, stops[0]), place_of(cells, stops[-1])
     if is_text(cells.iloc[stops[-1]]):
         return InputError(
-            f"{quoted(str(cells.name), 120)} does not hold real numbers alone: {last}. "
+            f"Column {quoted(str(cells.name), 120)} does not hold real numbers alone: {last}. "
             "Make it a bare number, or leave it empty."
         )
     cause = f"but the table's mark or --decimal is {given!r}" if given else f"and {first}"

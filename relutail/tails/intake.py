@@ -66,7 +66,7 @@ def _decide(log: Log, sample: Sample) -> tuple[bool, list[str]]:
         ]
     # One infinity may be a slip, but a run of them at the end is how a log diverges.
     overflows = len(log.rows) - log.end > 1 and np.isinf(log.rows[log.end :]).any()
-    if order.is_dependent(magnitudes) or (overflows and sample.size > 1):
+    if order.is_dependent(magnitudes, sample.magnitudes) or (overflows and sample.size > 1):
         return True, [
             "The order of the values is not random, so they were taken for a time series. "
             "If they are only grouped, pass --no-series."

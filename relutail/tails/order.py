@@ -24,43 +24,44 @@ def is_smooth(values: np.ndarray) -> bool:
     return len(rising) > 0 and turns <= min(_MOST_TURNS, len(rising) / _MOST_TURNS - 1)
 
 
-def is_dependent(values: np.ndarray) -> bool:
+def is_dependent(values: np.ndarray, descending: np.ndarray | None = None) -> bool:
     """Whether a shuffle would hardly ever leave neighbours, or stretches, so alike.
 
     Each test is of scores that depend on ranks alone, so its level holds for any law.
+    `descending` are the same values, if they have been sorted already.
     """
     if len(values) < _FEWEST:
         return False
-    share = _share_above(values)
+    knots, shares = _shares_above(np.sort(values)[::-1] if descending is None else descending)
+    step = np.searchsorted(knots, values, side="right") - 1
     # The first score weighs all values alike, and the second the largest, which may cluster alone.
     return any(
-        _strongest_pattern(score) > _STANDARD_ERRORS
-        for score in (share, -np.log(share))
-        if np.ptp(score) > 0
+        len(knots) > 1 and _strongest_pattern(score[step]) > _STANDARD_ERRORS
+        for score in (shares, -np.log(shares))
     )
 
 
-def _share_above(values: np.ndarray) -> np.ndarray:
-    """Nearly each value's rank over their number, without the cost of ranking them."""
-    ordered = np.sort(values)
-    from_top = np.unique(np.geomspace(1, len(values), _KNOTS).round().astype(int))
-    ranks = np.union1d(from_top, np.linspace(1, len(values), _KNOTS).round().astype(int))[::-1]
-    knots, first = np.unique(ordered[len(values) - ranks], return_index=True)
-    return (ranks[first] / (len(values) + 1))[np.searchsorted(knots, values, side="right") - 1]
+def _shares_above(descending: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A few values, with their ranks over n. They stand in for ranking all, which is slow."""
+    n = len(descending)
+    spaced = np.append(np.geomspace(1, n, _KNOTS), np.linspace(1, n, _KNOTS))
+    ranks = np.unique(spaced.round().astype(int))[::-1]
+    knots, first = np.unique(descending[ranks - 1], return_index=True)
+    return knots, ranks[first] / (n + 1)
 
 
 def _strongest_pattern(score: np.ndarray) -> float:
     """In standard errors: the likeness of neighbours, or the spread between blocks of any size."""
     n = len(score)
-    z = (score - score.mean()) / score.std()
+    z = score - score.mean()
+    z /= np.sqrt(z @ z / n)
     # A skewed score gives these statistics a long right tail.
-    skew = float(z @ z**2 / n)
+    skew = float(np.einsum("i,i,i", z, z, z) / n)
     found = [_normal_score(z[1:] @ z[:-1] / np.sqrt(n), skew**2 / np.sqrt(n))]
-    running = np.append(0, np.cumsum(z))
     for blocks in _BLOCK_COUNTS:
         if n >= 4 * blocks:
             edges = np.linspace(0, n, blocks + 1).round().astype(int)
-            spread = np.sum(np.diff(running[edges]) ** 2 / np.diff(edges))
+            spread = np.sum(np.add.reduceat(z, edges[:-1]) ** 2 / np.diff(edges))
             freedom = blocks - 1
             skewness = np.sqrt(8 / freedom) + skew**2 * np.sqrt(2 * blocks) / n * 2
             found.append(_normal_score((spread - freedom) / np.sqrt(2 * freedom), skewness))

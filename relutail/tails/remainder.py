@@ -12,6 +12,7 @@ _DENSE = 0.25  # of a transient's values, at least, are that high
 _SETTLED = 7  # values, most of which must be back at the trend
 _LONGEST_TRANSIENT = 1 / 5  # of the series
 _NARROW = 0.08  # of the level: noise that is smaller is measured from the level, and not from 0
+_MOST_RISE, _MOST_SPREAD = 650, 25  # e-folds, so that float64 holds their quotient
 
 
 @dataclass(frozen=True)
@@ -48,12 +49,12 @@ def of(magnitudes: np.ndarray) -> Remainder:
     """`magnitudes` are above 0, and in time order."""
     logs = np.log(magnitudes)
     level_trend = trend.of_level(logs)
-    level, start = level_trend.values(), level_trend.start
-    ratio = np.exp(np.minimum(logs - level, 700))
+    level, start = np.clip(level_trend.values(), logs.min(), logs.max()), level_trend.start
+    ratio = np.exp(np.minimum(logs - level, _MOST_RISE))
 
     spread_trend = trend.of_spread(ratio[start:] - 1)
     log_spread = np.pad(spread_trend.values(), (start, 0), "edge")
-    spread = np.exp(log_spread - np.median(log_spread))
+    spread = np.exp(np.clip(log_spread - np.median(log_spread), -_MOST_SPREAD, _MOST_SPREAD))
     jumps = level_trend.jumps()
     joints = [*jumps, *(start + jump for jump in spread_trend.jumps())]
     kept = _without_transients((ratio - 1) / spread, start + spread_trend.start, joints)

@@ -148,7 +148,9 @@ def prepare(rows: np.ndarray, tail: str, counts: np.ndarray | None = None) -> Sa
     limit = _pile_up(*ranked)
     if tail == "both" and rows.ndim == 1 and rows.min() < 0 < rows.max():
         # A pile-up on one side alone hides the magnitudes of both.
-        limit = min(limit, *(_pile_up(*_descending(side, counts)) for side in (rows, -rows)))
+        for side in (rows, -rows):
+            if counts is not None or np.count_nonzero(side >= side.max() * (1 - _SAME)) > 1:
+                limit = min(limit, _pile_up(*_descending(side, counts)))
     return Sample(rows, counts, tail, *ranked).censored_from(limit, limit)
 
 
@@ -158,7 +160,7 @@ def _descending(
     """The values above 0, and their counts."""
     positive = values > 0
     if counts is None:
-        return np.sort(values[positive])[::-1].copy(), None
+        return -np.sort(-(values if positive.all() else values[positive])), None
     order = np.argsort(-values[positive])
     return values[positive][order], counts[positive][order]
 

@@ -61,7 +61,7 @@ def test_a_bad_file_exits_with_status_2_and_leaves_nothing(tmp_path):
         cwd=tmp_path,
     )
     assert (done.returncode, done.stdout, list(tmp_path.iterdir())) == (2, "", [])
-    assert done.stderr.startswith("Error: There is text among the numbers: line 3")
+    assert done.stderr.startswith("Error: Column '1' does not hold real numbers alone: line 3")
 
 
 @pytest.mark.parametrize("method", ["auto", "hill"])

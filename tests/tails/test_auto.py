@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from experiments import tail_accuracy, tail_laws
-from experiments.tail_laws import LIGHT, STANDARD, UNKNOWN, Case
+from experiments.tail_laws import LIGHT, OFF_LIST, STANDARD, UNKNOWN, Case
 from relutail import estimate
 from relutail.tails.profile import profile_of
 from relutail.tails.sample import prepare
@@ -60,11 +60,11 @@ def test_small_and_large_samples_are_covered(n, samples):
     assert pooled(STANDARD, n, samples)["coverage"] > least_share(0.92, samples * len(STANDARD))
 
 
-@pytest.mark.parametrize("alpha", [0.2, 8, 30])
+@pytest.mark.parametrize("alpha", [0.2, 5, 8, 30])
 def test_no_index_is_capped(alpha):
     found = estimate(tail_laws.pareto(alpha)(np.random.default_rng(0), 10_000))
-    # At α = 30 the sample spans a factor of 1.4, over which it is all but exponential.
-    assert found.verdict == ("power-law" if alpha < 30 else "inconclusive")
+    # At α = 8 the sample spans a factor of 3, over which a light law may look the same.
+    assert found.verdict == ("power-law" if alpha < 8 else "inconclusive")
     assert found.alpha == pytest.approx(alpha, rel=3.5 / np.sqrt(10_000))
     assert found.alpha_high - found.alpha_low < 0.15 * alpha
 
@@ -94,4 +94,21 @@ def test_k_confines_auto_to_the_largest_values():
     spoilt = np.append(x[-1001:], x[:-1001] / 50)
     found = estimate(x, k=1000)
     assert found.k <= 1000
-    assert estimate(spoilt, k=1000).estimates["auto"].alpha == pytest.approx(found.alpha)
+    again = estimate(spoilt, k=1000, series=False)
+    assert again.estimates["auto"].alpha == pytest.approx(found.alpha)
+
+
+def test_light_laws_that_are_not_on_the_list_are_seldom_called_power_laws():
+    count = 4 * len(OFF_LIST)
+    assert pooled(OFF_LIST, 2000, 4)["power-law"] < 0.02 + 3 * np.sqrt(0.02 / count)
+
+
+def test_a_power_tail_that_only_the_list_favours_is_inconclusive():
+    runs = [estimate(np.random.default_rng(seed).logistic(size=10_000)) for seed in range(8)]
+    assert "power-law" not in {found.verdict for found in runs}
+    assert any("fits best among the laws tried, but" in found.reason for found in runs)
+
+
+def test_odds_are_never_quoted_beyond_20_to_1():
+    reason = estimate(tail_laws.pareto(1)(np.random.default_rng(0), 10_000)).reason
+    assert reason.endswith("among the laws tried, a power tail is favoured by over 20 to 1.")

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 import relutail
 from experiments.tail_laws import pareto, stable
 from relutail import InputError, estimate
-from relutail.tails import sample
 from relutail.tails.methods import METHODS
+from relutail.tails.values import MAX_VALUES
 
 
 def draw(alpha, n=10_000, seed=0):
@@ -184,7 +184,7 @@ def test_no_power_law_is_the_headline_and_not_a_number():
     [
         ([1, 2, np.inf], {}, "index 2 is infinite"),
         ([1, "2", 3], {}, "not text"),
-        (pd.DataFrame({"a": [1, 2], "b": ["x", "y"]}), {}, "not text"),
+        (pd.DataFrame({"a": [1, 2], "b": ["x", "y"]}), {"column": "b"}, "holds 'x'"),
         ([1j, 2], {}, "not complex"),
         (np.array(["2024-01-01"], "datetime64[D]"), {}, "not datetime"),
         ([[1, 2], [3]], {}, "vectors of one length"),
@@ -193,7 +193,7 @@ def test_no_power_law_is_the_headline_and_not_a_number():
         ([], {}, "no numbers"),
         ([np.nan], {}, "no numbers"),
         ([10**400, 1], {}, "float64"),
-        (np.broadcast_to(1.0, values.MAX_VALUES + 1), {}, "The limit is 100,000,000"),
+        (np.broadcast_to(1.0, MAX_VALUES + 1), {}, "The limit is 100,000,000"),
         (draw(1, 100), {"method": "hil"}, "Did you mean 'hill'"),
         (draw(1, 100), {"k": 100}, "below 100"),
         (draw(1, 100), {"k": 2.5}, "whole number"),

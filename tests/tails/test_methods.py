@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy import stats
+from scipy import special, stats
 
 from experiments.tail_laws import burr, pareto, stable, zipf
 from relutail.tails import methods, stable_law
@@ -93,3 +93,25 @@ def test_stable_tables_agree_with_scipy(alpha):
     x = np.array([0.5, 2, 10, 40])
     expected = -np.log(2 * stats.levy_stable.sf(x, alpha, 0))
     np.testing.assert_allclose(np.interp(alpha * np.log(x), levels, depths), expected, atol=2e-3)
+
+
+def test_discrete_takes_the_least_kolmogorov_smirnov_distance():
+    x = np.sort(np.round(100 * (1 + np.random.default_rng(2).pareto(1.5, 5000))))
+
+    def distance(found):
+        values, counts = np.unique(x[-found.k :], return_counts=True)
+        seen = 1 - (np.cumsum(counts) - counts) / found.k
+        law = special.zeta(1 + found.alpha, values) / special.zeta(1 + found.alpha, values[0])
+        return np.abs(seen - law).max()
+
+    chosen, sample = fit("discrete", x), prepare(x, "both")
+    others = [fit("discrete", x, sample.nearest_cut(k)) for k in (15, 300, 2000, 4000)]
+    assert distance(chosen) <= min(map(distance, others))
+    assert chosen.alpha == pytest.approx(1.5, rel=4 / np.sqrt(chosen.k))
+
+
+@pytest.mark.parametrize("xi", [20, 60])
+def test_gpd_holds_for_a_tiny_index(xi):
+    logs = np.random.default_rng(1).exponential(xi, 3000)
+    found = fit("gpd", np.exp(logs - logs.max()))
+    assert found.alpha * xi == pytest.approx(1, abs=4 / np.sqrt(found.k))

@@ -75,8 +75,8 @@ def upgrade(stored: xr.Dataset) -> xr.Dataset:
     """Before there were series, all values were taken for independent."""
     if "series" in stored.variables or "n" not in stored.variables:
         return stored
-    blanks = dict.fromkeys(_OF_SERIES, np.nan)
-    return stored.assign(blanks, series=False, effective_n=stored["n"], warm_up=0, measured="x")
+    added = {"series": False, "effective_n": stored["n"], "warm_up": 0, "measured": "x"}
+    return stored.assign(added | dict.fromkeys(_OF_SERIES, np.nan))
 
 
 def document(result: xr.Dataset) -> Row:
