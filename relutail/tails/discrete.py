@@ -23,10 +23,10 @@ def fit(sample: Sample, k: int | None) -> Fit:
         ks = ks[ks >= candidates(sample, 1)[0]]
     else:
         ks = np.array([k])
-    smallest = np.round(np.exp(log_counts[sample.entry(ks - 1)]))
     with np.errstate(all="ignore"):  # ζ underflows for a steep law far from 0
+        smallest = np.round(np.exp(log_counts[sample.entry(ks - 1)]))
         alpha = _likeliest(sample.top_sum(log_counts, ks) / ks, smallest)
-        distance = np.where(alpha < 0.99 * _ALPHA_RANGE[1], 0, np.nan)
+        distance = np.where((alpha < 0.99 * _ALPHA_RANGE[1]) & (smallest < 2**53), 0, np.nan)
         distance += _distance(sample, sample.step, ks, alpha)
     if np.isnan(distance).all():
         raise NotApplicable(f"the tail falls faster than α = {_ALPHA_RANGE[1]:g}")

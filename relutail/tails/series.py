@@ -44,10 +44,13 @@ def analyse(raw: Sample, rows: np.ndarray) -> Series:
     bare = Series(rows[used], magnitudes, raw)
     if len(used) < FEWEST_VALUES or len(raw.cuts) < FEWEST_CUTS:
         return bare
+    smooth = replace(bare, sample=prepare(np.ones(2), "both"), smooth=True)
     if order.is_smooth(magnitudes if raw.rows.ndim == 2 else raw.rows):
-        return replace(bare, sample=prepare(np.ones(2), "both"), smooth=True)
-
+        return smooth
     left = remainder.of(_unrounded(magnitudes, raw.step))
+    if not (left.values[left.kept] > 0).any():
+        return smooth
+
     stationary, tail = _stationary(raw, used, magnitudes, left)
     if left.changes_values:
         sample = prepare(stationary[left.kept], tail)

@@ -63,7 +63,9 @@ class Along(NamedTuple):
 def largest(series: Series, left: Remainder, log: Log) -> tuple[Spike, ...]:
     peaks = _peaks(series, left.ratio, left.kept, _LISTED)[:_LISTED]
     magnitudes = series.magnitudes[peaks]
-    columns = log.step(series.rows[peaks]), magnitudes, magnitudes / left.level[peaks]
+    with np.errstate(over="ignore"):  # the remainder's own ratios are of unrounded values
+        times = np.nan_to_num(magnitudes / left.level[peaks])
+    columns = log.step(series.rows[peaks]), magnitudes, times
     return tuple(Spike(*map(float, row)) for row in zip(*columns, strict=True))
 
 
@@ -94,7 +96,8 @@ def along(series: Series, left: Remainder, log: Log) -> Along:
     for part in np.array_split(places, count) if count and not series.sample.clipped else ():
         k = int(len(part) * _TOP_OF_PART)
         top = np.log(-np.partition(-left.values[part], k)[: k + 1])
-        xi = np.mean(top[:k] - top[k])
+        if (xi := np.mean(top[:k] - top[k])) == 0:  # the log was stuck at one value
+            continue
         ends = gamma_interval(xi, xi / np.sqrt(k / series.cluster_size))
         rows.append([*log.step(series.rows[part[[0, -1]]]), 1 / xi, 1 / ends[1], 1 / ends[0]])
     return Along(*np.reshape(rows, (-1, len(Along._fields))).T)

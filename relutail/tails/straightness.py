@@ -4,7 +4,10 @@ Far out, any law is generalised Pareto with some shape ξ, and the tail is a pow
 moment estimator gives ξ whatever the body is. It does not suppose that ξ > 0, as Hill's does.
 """
 
+from dataclasses import replace
+
 import numpy as np
+from scipy import special
 
 from relutail.tails import thresholded
 from relutail.tails.sample import Sample
@@ -16,10 +19,40 @@ _LIGHT_SHAPE = 0.08  # what a light tail such as the lognormal may still show, a
 # In standard errors:
 _ABOVE_LIGHT, _WIDER_ABOVE_LIGHT, _STRAIGHT = 1.7, 2.5, 2.5
 _TIP_ABOVE_ZERO, _TIP_BELOW_TOP = 0.3, 1.25
+_GAP = 6  # times its mean; under a power tail, one spacing in 400 is wider
 
 
 def doubt(sample: Sample) -> str | None:
     """Why the largest values do not bear out a power tail, or None if they do."""
+    # One stray value is enough to give any sample a large ξ.
+    if (strays := _above_a_gap(sample)) and _doubt(_without(sample, strays)):
+        if strays == 1:
+            return "that rests on the largest value, which stands apart from the rest"
+        return f"that rests on the largest {strays:,} values, which stand apart from the rest"
+    return _doubt(sample)
+
+
+def _above_a_gap(sample: Sample) -> int:
+    """How many values lie above a gap that the spacings below them cannot explain, if few do."""
+    inflation = float(sample.inflation(0))
+    most = _LEAST_UNIT * inflation
+    cuts = sample.cuts[: np.searchsorted(sample.cuts, 2 * most) + 1]
+    if len(cuts) < 3:
+        return 0
+    # In log, each gap has the mean ξ × its depth.
+    gap, depth = -np.diff(sample.log(cuts - 1)), np.diff(special.digamma(cuts))
+    below = np.cumsum((gap / depth)[::-1])[::-1][1:] / np.arange(len(gap) - 1, 0, -1)
+    wide = (gap / depth)[:-1] > _GAP * inflation * below
+    return int(cuts[:-2][wide & (cuts[:-2] < most)].max(initial=0))
+
+
+def _without(sample: Sample, largest: int) -> Sample:
+    rest = slice(sample.entry(largest), None)
+    counts = None if sample.counts is None else sample.counts[rest]
+    return replace(sample, magnitudes=sample.magnitudes[rest], counts=counts)
+
+
+def _doubt(sample: Sample) -> str | None:
     inflation = float(sample.inflation(0))
     unit = max(np.sqrt(sample.size * inflation), _LEAST_UNIT * inflation)
     wanted = np.minimum(unit * np.array([*_TIPS, _TOP, *_WIDER]), 0.6 * sample.size)

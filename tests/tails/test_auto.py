@@ -112,3 +112,17 @@ def test_a_power_tail_that_only_the_list_favours_is_inconclusive():
 def test_odds_are_never_quoted_beyond_20_to_1():
     reason = estimate(tail_laws.pareto(1)(np.random.default_rng(0), 10_000)).reason
     assert reason.endswith("among the laws tried, a power tail is favoured by over 20 to 1.")
+
+
+@pytest.mark.parametrize("strays", [1, 3, 10])
+@pytest.mark.parametrize("n", [400, 5000])
+def test_a_few_stray_values_make_no_power_tail_and_break_none(n, strays):
+    def with_strays(body):
+        def draw(rng, n):
+            return rng.permutation(np.append(body(rng, n), 1e8 * (1 + rng.random(strays))))
+
+        return [Case("strays", str(strays), None, draw)]
+
+    assert pooled(with_strays(lambda rng, n: rng.normal(size=n)), n, 8)["power-law"] == 0
+    if (n, strays) == (5000, 1):
+        assert pooled(with_strays(tail_laws.pareto(1)), n, 8)["power-law"] > 0.6

@@ -21,7 +21,7 @@ def test_counts_give_what_the_whole_sample_gives(seed, scale, tail):
     counted = estimate(values[shuffled], tail=tail, counts=counts[shuffled])
     assert (counted.n, counted.verdict, counted.series) == (3000, whole.verdict, False)
     for name in ("auto", "hill", "reduced-bias", "moment", "gpd", "discrete"):
-        assert vars(counted.estimates[name]) == pytest.approx(vars(whole.estimates[name]), 1e-5)
+        assert vars(counted.estimates[name]) == pytest.approx(vars(whole.estimates[name]))
 
 
 def test_a_billion_counted_values_need_no_more_memory():

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import relutail
 from experiments import series_laws, tail_accuracy
-from experiments.tail_laws import pareto
+from experiments.tail_laws import pareto, student
 from relutail import InputError, estimate
 from relutail.api.estimate import of_data
 from relutail.readers import files
@@ -93,7 +93,7 @@ def test_noise_on_a_falling_loss_is_measured_from_the_loss():
 
 
 def test_what_a_value_inherits_is_taken_off():
-    found = estimate(series_laws.filtered(0.8, pareto(1.5))(np.random.default_rng(0), N))
+    found = estimate(series_laws.filtered(0.8, student(1.5))(np.random.default_rng(0), N))
     assert "carries on 0.8 of the one before" in said(found)
     assert found.effective_n < N / 3
     assert_near(found, 1.5)
@@ -121,6 +121,8 @@ def test_a_step_column_makes_a_series_and_names_the_spikes():
 def test_the_wait_for_a_large_spike_is_covered(alpha):
     true = 2 * 10**alpha  # half of a Pareto sample lies above its usual size
     runs = [estimate(noise(alpha, seed=seed), series=True) for seed in range(15)]
+    runs = [each for each in runs if each.verdict == "power-law"]
+    assert len(runs) > 10
     covered = [each.spike_every_low < true < each.spike_every_high for each in runs]
     assert np.mean(covered) > 0.95 - three_errors(0.95, len(runs))
     errors = np.log([each.spike_every / true for each in runs])

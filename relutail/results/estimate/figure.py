@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 _SURVIVAL = {"both": "P(|X| ≥ x)", "right": "P(X ≥ x)", "left": "P(X ≤ −x)"}
 _DECADES_BELOW = 1.5  # under the trend: signed noise comes near 0, which would squeeze the rest
+_HIGHEST = 1e200  # beyond which the ticks of a logarithmic axis overflow
 
 
 def drawing(result: xr.Dataset) -> Drawing:
@@ -50,11 +51,12 @@ def _draw_log(result: xr.Dataset, found: Row, ax: "Axes") -> None:
         ax.plot(result["spike_step"], result["spike_value"], "o", color=spike, label="spikes")
     if found["diverged_at"] is not None:
         ax.axvline(found["diverged_at"], color=ink(), linestyle="--", label="diverged")
-    if high.max() > 3 * low.min():
+    if high.max() / 3 > low.min():
         # A blow-up would squeeze the rest flat, so it runs off the top.
         usual, kept = np.fmin.reduce(trend), high[left_out == 0]
-        top = min(high.max(), 100 * kept.max()) if len(kept) else high.max()
-        ax.set_ylim(np.fmax(low.min(), usual / 10**_DECADES_BELOW) / 1.2, top * 1.5)
+        top = min(high.max(), 100 * float(kept.max()) if len(kept) else np.inf, _HIGHEST)
+        bottom = np.fmax(low.min(), usual / 10**_DECADES_BELOW)
+        ax.set_ylim(np.clip(bottom, top / _HIGHEST, top / 3) / 1.2, top * 1.5)
         log_axis(ax, "y")
     ax.xaxis.set_major_formatter("{x:,.12g}")
     ax.legend(loc="upper left", bbox_to_anchor=(1, 1))
