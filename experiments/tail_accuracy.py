@@ -19,7 +19,7 @@ from pathlib import Path
 import numpy as np
 
 import relutail
-from experiments import series_laws, tail_laws
+from experiments import held_out, series_laws, tail_laws
 from experiments.sgd_laws import SGD
 from experiments.tail_laws import Case
 
@@ -33,6 +33,9 @@ SUITES = {
     "off-list": tail_laws.OFF_LIST,
     "heavy-series": series_laws.HEAVY,
     "light-series": series_laws.LIGHT,
+    "held-out-off-list": held_out.OFF_LIST,
+    "held-out-heavy-series": held_out.HEAVY_SERIES,
+    "held-out-light-series": held_out.LIGHT_SERIES,
 }
 
 

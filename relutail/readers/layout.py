@@ -128,10 +128,11 @@ def _fills_one_column(rows: list[Row]) -> bool:
 def _is_also_a_table(head: str, whole: list[Row]) -> bool:
     """Whether lines such as 12,5 or 1 234 may well be two columns."""
     numbers = [place for place, (_, cells) in enumerate(whole) if is_number(cells[0])]
+    above = [line for line, cells in whole[: numbers[0]] if not is_number(cells[0].strip(","))]
     for separator in (",", SPACES):
         widths = {line: _filled(cells) for line, cells in _rows(head, separator)}
         data = {widths.get(whole[place][0], 0) for place in numbers}
-        header = widths.get(whole[numbers[0] - 1][0]) if numbers[0] else None
+        header = widths.get(above[-1]) if above else None
         even = len(data) == 1 and header in (None, *data)
         if max(data) > 1 and (even or (separator == "," and header == max(data))):
             return True

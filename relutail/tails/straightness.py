@@ -35,7 +35,7 @@ def doubt(sample: Sample) -> str | None:
 def _above_a_gap(sample: Sample) -> int:
     """How many values lie above a gap that the spacings below them cannot explain, if few do."""
     inflation = float(sample.inflation(0))
-    most = _LEAST_UNIT * inflation
+    most = min(_LEAST_UNIT * inflation, sample.size / 3)
     cuts = sample.cuts[: np.searchsorted(sample.cuts, 2 * most) + 1]
     if len(cuts) < 3:
         return 0
@@ -70,6 +70,8 @@ def _doubt(sample: Sample) -> str | None:
     if not (above_light[top] > _ABOVE_LIGHT or clear[top + 1 :].any()):
         return f"the largest {k[top]:,} values alone could be those of a lighter tail"
 
+    if clear[-1]:  # so long a straight line outweighs a handful of values
+        return None
     # In a mixture of light laws the top straddles two of them, and the tip lies within one.
     error = np.sqrt((1 + shape[top] ** 2) * np.abs(1 / independent - 1 / independent[top]))
     falls = (shape * root < _TIP_ABOVE_ZERO) & (shape[top] - shape > _TIP_BELOW_TOP * error)

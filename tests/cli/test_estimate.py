@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from typer.testing import CliRunner
 
@@ -15,6 +16,7 @@ from relutail.tails.methods import METHODS
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "estimate-v1" / "result.nc"
 X = np.random.default_rng(0).standard_t(2, 3000)
+LOG = np.abs(X) * np.linspace(1, 0.1, 3000)
 
 
 def run(*arguments, **options):
@@ -91,3 +93,49 @@ def test_a_result_of_format_1_opens_whole(tmp_path):
         1 / np.log(np.sort(np.abs(X))[-200:] / np.sort(np.abs(X))[-201]).mean()
     )
     assert (tmp_path / "figure.png").exists()
+
+
+def test_an_older_result_was_of_a_sample(tmp_path):
+    document = json.loads(run("show", FIXTURE, "--json", "--out", tmp_path).stdout)
+    assert (document["series"], document["effective_n"], document["spikes"]) == (False, 3000, [])
+
+
+def test_a_saved_series_opens_whole(tmp_path):
+    saved = FIXTURE.parents[1] / "series-v1" / "result.nc"
+    document = json.loads(run("show", saved, "--json", "--out", tmp_path).stdout)
+    assert (document["series"], document["n"], document["diverged_at"]) == (True, 3000, 30_000)
+    top = np.argmax(np.abs(X))
+    assert document["spikes"][0]["step"] == 10 * top
+    assert document["spikes"][0]["value"] == pytest.approx(LOG[top])
+    assert len(relutail.plot(relutail.load(saved)).axes) == 4
+
+
+def test_a_log_gives_the_same_in_a_file_and_in_a_frame(tmp_path):
+    frame = pd.DataFrame({"step": 10 * np.arange(3005), "lr": 0.1, "norm": [*LOG, *[np.inf] * 5]})
+    frame.to_csv(file := tmp_path / "log.csv.gz", index=False)
+    options = ["--column", "norm", "--skip", 7, "--out", tmp_path / "out"]
+    document = json.loads(run("estimate", file, *options, "--json").stdout)
+    expected = relutail.estimate(frame, column="norm", skip=7)
+    assert document.pop("spikes") == [vars(spike) for spike in expected.spikes]
+    assert document.pop("notes") == list(expected.notes)
+    for name in ("series", "effective_n", "warm_up", "diverged_at", "spike_every", "alpha", "n"):
+        assert document[name] == getattr(expected, name), name
+    printed = run("estimate", file, *options).stdout
+    assert "diverged at step 30,000" in printed
+    assert f"\n{expected.spikes[0].step:,.0f} " in printed
+
+
+def test_the_order_can_be_overruled_and_values_counted(tmp_path):
+    def document(text, *options):
+        done = run(
+            "estimate", "-", *options, "--out", tmp_path, "--overwrite", "--json", input=text
+        )
+        return json.loads(done.stdout)
+
+    assert document("\n".join(map(str, X)), "--series")["series"]
+    assert not document("\n".join(map(str, LOG)), "--no-series")["series"]
+    values, counts = np.unique(X.round(1), return_counts=True)
+    table = pd.DataFrame({"value": values, "times": counts}).to_csv(index=False)
+    counted = document(table, "--counts", "times")
+    assert (counted["n"], counted["series"]) == (3000, False)
+    assert counted["alpha"] == pytest.approx(relutail.estimate(X.round(1)).alpha)

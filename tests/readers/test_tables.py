@@ -284,3 +284,9 @@ def test_any_text_gives_numbers_or_a_refusal(tmp_path_factory, text, column):
         assert "\n" not in str(error)
     else:
         assert found.values.shape == found.lines.shape
+
+
+@pytest.mark.parametrize("first", [",30", "1,"])
+def test_an_empty_first_cell_does_not_make_two_columns_one(read, first):
+    with pytest.raises(InputError, match="2 numeric columns"):
+        read(f"value,count\n{first}\n2,75\n3,32\n4,9\n")

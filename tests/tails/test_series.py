@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 
 import numpy as np
@@ -94,7 +95,8 @@ def test_noise_on_a_falling_loss_is_measured_from_the_loss():
 
 def test_what_a_value_inherits_is_taken_off():
     found = estimate(series_laws.filtered(0.8, student(1.5))(np.random.default_rng(0), N))
-    assert "carries on 0.8 of the one before" in said(found)
+    share = re.search(r"carries on (\S+) of the one before", said(found))[1]
+    assert float(share) == pytest.approx(0.8, abs=4 * np.sqrt((1 - 0.8**2) / N))
     assert found.effective_n < N / 3
     assert_near(found, 1.5)
 
