@@ -1,0 +1,149 @@
+"""What a climb found: the survival curve, the index and the verdict. No theory is used."""
+
+import math
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from relutail.ensemble import shape
+from relutail.ensemble.curve import Density, error_of, joined
+from relutail.ensemble.ladder import End, Ladder
+from relutail.ensemble.shape import DECADE, Straight
+
+_WANTED_MARGIN, _WIDEST_MARGIN = 0.06, 0.25  # of the index
+_FURTHEST_PAST_GOAL = 8 * DECADE
+_LIGHT, _RAREST = 100 * DECADE, 1000 * DECADE  # in nats: where a steepening curve, or any, is left
+_LEAST_FALL = 3 * DECADE  # of a power law's probability, for it to be more than the body
+_UNSEEN = 2.0  # nats at the curve's end, in which much of the probability is reckoned, not seen
+_MOVING = {
+    End.RISING: "The chain is not stationary: its norm is still rising.",
+    End.FALLING: "The chain is not stationary: its norm is still falling.",
+    End.OVERFLOWED: "The chain is not stationary: it diverges, and its norm overflowed.",
+}
+_OBSTACLES = {
+    End.OUT_OF_STEPS: "The ensemble ran out of steps",
+    End.TOO_STEEP: "The ensemble could climb no higher",
+    End.LEAPS: "The chain gets further out only in single leaps, which resampling cannot help",
+    End.FAR_ENOUGH: "The curve had not straightened when the ensemble stopped",
+}
+
+
+def _empty() -> np.ndarray:
+    return np.zeros(0)
+
+
+@dataclass(frozen=True)
+class FarTail:
+    """A chain's stationary tail. Levels are norms, and probabilities are of exceeding them."""
+
+    verdict: str  # power-law, no-power-law or inconclusive
+    reason: str
+    steps: int  # that each slot took
+    stationary: bool = True  # False if it was seen to drift or diverge. Then there is no curve
+    log10_level: np.ndarray = field(default_factory=_empty)
+    log10_probability: np.ndarray = field(default_factory=_empty)
+    log10_probability_error: np.ndarray = field(default_factory=_empty)  # standard errors
+    alpha: float | None = None  # with its 95% interval, for a power law only
+    alpha_low: float | None = None
+    alpha_high: float | None = None
+    log10_onset_level: float | None = None  # where the power law begins
+    log10_onset_probability: float | None = None
+    log10_cutoff_level: float | None = None  # where a power-like stretch ends
+    log10_cutoff_probability: float | None = None
+    log10_probability_bound: float | None = None  # on all past the curve, if it is no power law
+
+
+def is_far_enough(ladder: Ladder) -> bool:
+    """Whether a further window could not change the verdict."""
+    density = joined(ladder.measured)
+    fall, past_goal = -density.log_survival()[0, -1], density.edges[-1] - ladder.goal
+    if fall > _RAREST or (fall > _LIGHT and shape.steepens(density)):
+        return True
+    if past_goal < 0:
+        return False
+    if _runs_away(density) or (past_goal > _FURTHEST_PAST_GOAL and fall > _LEAST_FALL):
+        return True
+    straight = _power_law(ladder, density)
+    return past_goal > 10 * _FURTHEST_PAST_GOAL or (
+        straight is not None and straight.margin < _WANTED_MARGIN * straight.alpha
+    )
+
+
+def read(ladder: Ladder) -> FarTail:
+    """The result of a climb that has ended."""
+    if ladder.end in _MOVING:
+        return FarTail("inconclusive", _MOVING[ladder.end], ladder.steps, stationary=False)
+    if not ladder.measured:
+        reason = f"{_OBSTACLES[ladder.end]} before it had measured any of the curve."
+        return FarTail("inconclusive", reason, ladder.steps)
+    density = joined(ladder.measured)
+    if ladder.end is End.FAR_ENOUGH and _runs_away(density):
+        reason = "The chain is not stationary: once far out, its norm grows more than it shrinks."
+        return FarTail("inconclusive", reason, ladder.steps, stationary=False)
+
+    rows = density.log_survival()
+    seen = rows[0] >= rows[0, -1] + _UNSEEN
+    if seen.sum() < 2:
+        reason = f"{_OBSTACLES[ladder.end]} before the curve had begun to fall."
+        return FarTail("inconclusive", reason, ladder.steps)
+    level, probability, error = (v[seen] / DECADE for v in (density.edges, rows[0], error_of(rows)))
+    found = FarTail("inconclusive", "", ladder.steps, True, level, probability, error)
+
+    def probability_at(level: float) -> float:
+        return float(np.interp(level, density.edges, rows[0])) / DECADE
+
+    if straight := _power_law(ladder, density):
+        onset = shape.beginning(density, straight)
+        return replace(
+            found,
+            verdict="power-law",
+            reason=(
+                f"The tail falls off as a power from a norm of {_power(onset / DECADE)}, passed "
+                f"with probability {_power(probability_at(onset))}, to {_power(level[-1])}, as far "
+                "as it was followed."
+            ),
+            alpha=straight.alpha,
+            alpha_low=straight.alpha - straight.margin,
+            alpha_high=straight.alpha + straight.margin,
+            log10_onset_level=onset / DECADE,
+            log10_onset_probability=probability_at(onset),
+        )
+
+    bound = min(0.0, float(probability[-1] + 3 * error[-1]))
+    found = replace(found, log10_probability_bound=bound)
+    past = f"past a norm of {_power(level[-1])} has probability below {_power(bound)}"
+    if ladder.end is not End.OUT_OF_STEPS and shape.steepens(density):
+        found = replace(found, verdict="no-power-law")
+        if (cut := shape.cut_off(density)) is None:
+            return replace(found, reason=f"The curve steepens to its end, and anything {past}.")
+        return replace(
+            found,
+            reason=f"The tail is cut off near a norm of {_power(cut / DECADE)}: anything {past}.",
+            log10_cutoff_level=cut / DECADE,
+            log10_cutoff_probability=probability_at(cut),
+        )
+    return replace(found, reason=f"{_OBSTACLES[ladder.end]}: any tail {past}.")
+
+
+def _power_law(ladder: Ladder, density: Density) -> Straight | None:
+    if density.edges[-1] < ladder.goal or ladder.end in (End.TOO_STEEP, End.LEAPS):
+        return None
+    if -density.log_survival()[0, -1] < _LEAST_FALL or shape.steepens(density):
+        return None
+    straight = shape.straight_end(ladder.measured, density)
+    return straight if straight and straight.margin < _WIDEST_MARGIN * straight.alpha else None
+
+
+def _runs_away(density: Density) -> bool:
+    """Whether the weight clearly grows with the level, over the last third of the climb."""
+    top = density.edges[-1]
+    slope = density.slope(top - (top - density.edges[0]) / 3, top)
+    return bool(slope[0] < -3 * error_of(slope))
+
+
+def _power(log10: float) -> str:
+    """10 to this power in two figures, even beyond a float's range."""
+    if abs(log10) < 3:
+        return f"{float(f'{10**log10:.2g}'):g}"
+    mantissa, carry = f"{10 ** (log10 % 1):.1e}".split("e")
+    return f"{mantissa}e{math.floor(log10) + int(carry)}"

@@ -1,0 +1,131 @@
+"""After each stretch: carry on, refit the window, move up to the next, or end the climb."""
+
+import math
+
+import numpy as np
+
+from relutail.ensemble import curve, judging, reading
+from relutail.ensemble.ladder import ROUNDS_A_STRETCH, End, Ladder
+from relutail.ensemble.windows import (
+    BINS,
+    CEILING_BINS,
+    OVERLAP_BINS,
+    PLAIN,
+    Measured,
+    Window,
+    fitted,
+    rounds_to_settle,
+)
+
+DECADES = 8  # past the median, that a power law must span
+_LONGEST_PLAIN = 64  # stretches
+_MOST_REFITS, _MOST_DOUBLINGS = 5, 3
+_FEWEST_STRETCHES_A_HALF = 6
+_FEWEST_BINS = 12  # that a window must add up to, or the climb would not advance
+_STEEPEST = 2.5  # nats a bin
+_MISMATCH_SCORE, _MISMATCH_NATS = 4.0, 0.25
+
+
+def steer(
+    ladder: Ladder, log_mass: np.ndarray, square_rise: float, level: np.ndarray, beyond: float
+) -> None:
+    """Take in a stretch. A new `ladder.window` has no tallies."""
+    if ladder.window == PLAIN:
+        _after_plain_steps(ladder, level, beyond)
+        return
+    ladder.tallies.append(log_mass)
+    window, count = ladder.window, len(ladder.tallies)
+    step_rise = max(math.sqrt(square_rise / window.period), 1e-2) * window.width
+    if count == 1 and ladder.refits < 2:
+        better = fitted(window.low, window.floor, window.width, ladder.slope, step_rise)
+        if better.width < 0.8 * window.width or not 0.7 < better.period / window.period < 1.5:
+            _refit(ladder, better)
+            return
+
+    settling = rounds_to_settle(ladder.slope * window.width, square_rise) / ROUNDS_A_STRETCH
+    half = max(_FEWEST_STRETCHES_A_HALF, math.ceil(0.75 * settling)) << ladder.doublings
+    burn_in = 1 + math.ceil(settling) << ladder.doublings
+    if count == 4 and ladder.refits < _MOST_REFITS:
+        _narrow_if_steep(ladder, step_rise)
+    elif count >= burn_in + 2 * half:
+        _conclude(ladder, half, step_rise)
+
+
+def _after_plain_steps(ladder: Ladder, level: np.ndarray, beyond: float) -> None:
+    """Wait until the body stays where it is, and lay the first window over it."""
+    low, lower, median, upper, high = np.quantile(
+        level.astype(float), [0.1, 0.25, 0.5, 0.75, 0.9], method="lower"
+    ).tolist()
+    ladder.medians.append(median)
+    count = len(ladder.medians)
+    change = median - ladder.medians[(count - 1) // 2]
+    if not math.isfinite(low):
+        ladder.end = End.FALLING
+    elif high == low:
+        ladder.end = End.TOO_STEEP if count == _LONGEST_PLAIN else End.NOT_YET
+    elif count > 1 and abs(change) <= 0.25 * (upper - lower):
+        ladder.goal = max(median + DECADES * math.log(10), beyond)
+        width = min((high - low) / 10, 1.0)
+        ladder.slope = 0.3 / width
+        ladder.window = Window(low, width, 1, -math.inf, low + BINS * width)
+    elif count == _LONGEST_PLAIN:
+        ladder.end = End.RISING if change > 0 else End.FALLING
+
+
+def _refit(ladder: Ladder, window: Window) -> None:
+    ladder.window, ladder.tallies = window, []
+    ladder.refits += 1
+
+
+def _narrow_if_steep(ladder: Ladder, step_rise: float) -> None:
+    window, shares = ladder.window, ladder.shares(2)
+    mean = shares.mean(axis=0)
+    # The bins that hold a window's worth of nats, if they were no steeper than they should be.
+    reach = int(np.flatnonzero(mean > mean.max() * math.exp(-_STEEPEST * BINS / 2))[-1]) + 1
+    if reach <= BINS // 2:
+        width = window.width * max(reach, 4) / BINS
+        ladder.slope = max(ladder.slope, 1 / width)
+        _refit(ladder, fitted(window.low, window.floor, width, ladder.slope, step_rise))
+
+
+def _conclude(ladder: Ladder, half: int, step_rise: float) -> None:
+    window, shares, halves = ladder.window, ladder.shares(2 * half), ladder.halves(half)
+    bins = judging.readable_bins(shares)
+    top, below = window.edge(bins), ladder.measured[-1].top if ladder.measured else window.low
+    moved = judging.movement(*judging.by_bin(halves), max(bins, 4))
+    short = bins < _FEWEST_BINS or top < below + 2 * window.width
+    if not ladder.measured and shares[:, 0].mean() > 0.6:
+        ladder.end = End.FALLING
+    elif moved and ladder.doublings == _MOST_DOUBLINGS:
+        ladder.end = End.RISING if moved > 0 else End.FALLING
+    elif moved or (short and ladder.doublings < 2):
+        ladder.doublings += 1
+    elif short:
+        ladder.end = End.TOO_STEEP
+    else:
+        ladder.measured.append(Measured(window, top, halves))
+        if _leaps(ladder):
+            ladder.measured.pop()
+            ladder.end = End.LEAPS
+        elif reading.is_far_enough(ladder):
+            ladder.end = End.FAR_ENOUGH
+        else:
+            _move_up(ladder, shares, bins, step_rise)
+
+
+def _leaps(ladder: Ladder) -> bool:
+    if len(ladder.measured) < 2:
+        return False
+    (rows,) = curve.mismatches(ladder.measured[-2:])
+    return bool(abs(rows[0]) > max(_MISMATCH_SCORE * curve.error_of(rows), _MISMATCH_NATS))
+
+
+def _move_up(ladder: Ladder, shares: np.ndarray, bins: int, step_rise: float) -> None:
+    old = ladder.window
+    floor = old.edge(bins - OVERLAP_BINS)
+    ladder.slope = judging.nats_a_bin(shares, bins - OVERLAP_BINS - 2, bins) / old.width
+    # Where the last window was not read to its end, a wider one would be no better.
+    widest = old.width * (2 if bins == BINS - CEILING_BINS else 1)
+    slope = min(abs(ladder.slope), 2 / old.width)
+    ladder.window = fitted(floor, floor, widest, slope, step_rise)
+    ladder.tallies, ladder.refits, ladder.doublings = [], 0, 0

@@ -1,0 +1,59 @@
+"""A window is a range of levels, cut into equal bins. The tail is climbed a window at a time.
+
+Each has the width and the resampling period that suit its own steepness, and fills in the time
+that its own length takes. A *nat* is a fall in probability by a factor of e.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+BINS, CELLS_A_BIN = 32, 4  # slots are resampled by bin, and their weight is recorded by cell
+CELLS = BINS * CELLS_A_BIN
+CEILING_BINS = 4  # lie too near the ceiling to be read
+OVERLAP_BINS = 8  # the next floor lies this far below the last bin that is read
+_RISE = 0.7  # of a round, in bins: more would outrun the resampling
+_LONGEST_PERIOD = 16  # a slow chain gets narrow windows instead, which fill sooner
+_WIDEST, _MOST_NATS_A_BIN = 1.0, 2.0
+
+
+class Window(NamedTuple):
+    low: float  # the level at which the first bin begins
+    width: float  # of a bin
+    period: int  # steps in a round
+    floor: float  # −∞ in the first window, whose first bin takes everything below
+    ceiling: float
+
+    def edge(self, bins: float) -> float:
+        return self.low + bins * self.width
+
+
+# Every slot falls in the first bin, where resampling equal weights changes nothing.
+PLAIN = Window(low=1e30, width=1.0, period=4, floor=-math.inf, ceiling=math.inf)
+
+
+class Measured(NamedTuple):
+    """A window whose weights have settled."""
+
+    window: Window
+    top: float  # the level up to which it can be read
+    log_mass: np.ndarray  # (2, ensembles, CELLS): over the earlier and the later rounds
+
+
+def fitted(low: float, floor: float, widest: float, slope: float, step_rise: float) -> Window:
+    """The window for a density that falls at `slope`, and a level whose steps rise this far."""
+    one_nat = 1 / max(abs(slope), 1e-9)
+    # Bins narrower than one step are of no use.
+    width = max(one_nat, min(step_rise / _RISE, _MOST_NATS_A_BIN * one_nat))
+    width = min(width, widest, _WIDEST, step_rise * math.sqrt(_LONGEST_PERIOD) / _RISE)
+    period = int(np.clip(round((_RISE * width / step_rise) ** 2), 1, _LONGEST_PERIOD))
+    return Window(low, width, period, floor, low + BINS * width)
+
+
+def rounds_to_settle(nats_a_bin: float, square_rise: float) -> float:
+    """How long the weights take to forget their start, if the level moves like a diffusion."""
+    diffusion = float(np.clip(square_rise, _RISE**2 / 2, _RISE**2)) / 2
+    to_spread = 2 * BINS**2 / math.pi**2
+    to_drift = 1.5 * BINS / max(abs(nats_a_bin), 1e-9)
+    return 1 / math.hypot(1 / to_spread, 1 / min(to_drift, 1e9), 0) / diffusion

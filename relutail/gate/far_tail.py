@@ -1,0 +1,103 @@
+"""A cell's far tail: either engine's own step, as the chain of a weighted ensemble."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from scipy import special
+
+from relutail.ensemble.reading import FarTail
+from relutail.ensemble.rounds import Chain
+from relutail.ensemble.run import ENSEMBLES, SLOTS, Climb, Snapshot
+from relutail.gate import blocks, plan
+from relutail.gate.engines import direct, in_turn, reduced, scaling, side_by_side
+from relutail.gate.engines.clock import Clock
+from relutail.gate.engines.program import Form, Program
+from relutail.gate.options import Cell
+from relutail.gate.replicas import settings_for
+from relutail.gate.tasks import TASKS, Parameters
+
+_FIRST_SLOT = 2**31  # slots draw as replicas with these numbers, which no plain replica has
+_LEAST_REACH = 1e8  # a norm: an optimiser may hide a clip, however small the noise is
+_MOST_VALUES, _MOST_STEPS = 8e10, 1_000_000
+_NEVER = np.iinfo(np.int32).max
+
+
+class CellClimb(Climb):
+    """The far tail of ‖e‖ in a cell, from the final `state` of its plain replicas."""
+
+    def __init__(self, cell: Cell, state: Any, snapshot: Snapshot | None = None) -> None:
+        self.cell, (group,) = cell, plan.groups_for([cell])
+        program = group.program
+        if program.attempts is not None:  # a stretch is never repeated, so failure must not occur
+            program = replace(program, attempts=2 * program.attempts)
+        slots = np.arange(ENSEMBLES * SLOTS)
+        teachers = np.full((1, len(slots)), teacher_norm(cell))
+        super().__init__(
+            Chain(_Step(program, group.shape.tiles), _level, tuple(blocks.WIDEST_VECTORS.items())),
+            blocks._parameters([cell], _FIRST_SLOT + slots, teachers),
+            state,
+            seed=cell.seed,
+            most_steps=most_steps(cell),
+            beyond=math.log(_LEAST_REACH),
+            snapshot=snapshot,
+        )
+
+    def stretches(self) -> Iterator[float]:
+        """JAX's settings hold during each stretch, and not in the caller's code between them."""
+        shares = super().stretches()
+        while True:
+            with settings_for(self.cell):
+                share = next(shares, None)
+            if share is None:
+                return
+            yield share
+
+
+def far_tail(cell: Cell, state: Any, report: Callable[[float], None] = lambda _: None) -> FarTail:
+    """`CellClimb` in one call. `report` is given the share that is done."""
+    return CellClimb(cell, state).finish(report)
+
+
+def teacher_norm(cell: Cell) -> float:
+    """The norm that all slots' teachers share: the cell's own, or else the median.
+
+    A teacher never changes, so resampling would leave each ensemble with just one, by chance.
+    """
+    if not TASKS[cell.task].has_teacher:
+        return 0.0
+    return cell.teacher_norm or math.sqrt(special.chdtri(cell.d, 0.5))
+
+
+def most_steps(cell: Cell) -> int:
+    """The bound on the effort: a fixed amount of work, but never fewer steps than the cell's."""
+    values = ENSEMBLES * SLOTS * plan.work(cell) / (cell.replicas * cell.steps)
+    return min(max(int(_MOST_VALUES / values), cell.steps), _MOST_STEPS)
+
+
+@dataclass(frozen=True)
+class _Step:
+    """One step of every slot. Cells with equal programs give equal steps, and compile once."""
+
+    program: Program
+    tiles: int
+
+    def __call__(self, p: Parameters, state: Any, number: Array) -> Any:
+        clock = Clock(number, number, number + 1, window_opens=_NEVER, cells=1)
+        stride = p, jax.tree.map(lambda leaf: leaf[None], state), number[None], clock
+        if self.program.form is Form.DIRECT:
+            moved: Any = direct.take_stride(self.program, *stride)[0]
+        elif self.program.accelerator:
+            moved = side_by_side.take_stride(self.program, self.tiles, *stride)[0]
+        else:
+            moved = in_turn.take_stride(self.program, *stride)[0]
+        return jax.tree.map(lambda leaf: leaf[0], moved)
+
+
+def _level(state: Any) -> Array:
+    square, _ = direct.observe(state) if isinstance(state, direct.State) else reduced.observe(state)
+    return scaling.log_norm(square, state.exponent)
