@@ -6,7 +6,9 @@ import numpy as np
 
 from relutail.ensemble.windows import BINS, CEILING_BINS, CELLS_A_BIN
 
-_LARGEST_RELATIVE_ERROR = 0.3  # of a bin's weight. Rare heavy slots hide behind any larger one
+# Between the log of the ensembles' mean weight and the mean of their logs. Where it is wider, a few
+# heavy slots carry the mean, and rarer ones that were never seen may outweigh them.
+_WIDEST_GAP = 1.0
 _MOVED_SCORE, _MOVED_NATS = 5.0, 0.05
 
 
@@ -20,8 +22,8 @@ def by_bin(log_mass: np.ndarray) -> np.ndarray:
 def readable_bins(shares: np.ndarray) -> int:
     """The number of bins, from the floor, on whose weight the ensembles agree."""
     mean = shares.mean(axis=0)
-    error = shares.std(axis=0, ddof=1) / math.sqrt(len(shares))
-    unsure = ~(error < _LARGEST_RELATIVE_ERROR * mean)
+    with np.errstate(divide="ignore"):
+        unsure = ~(np.log(mean) < _WIDEST_GAP + np.log(shares).mean(axis=0))
     unsure[: mean.argmax()] = False
     unsure[BINS - CEILING_BINS :] = True
     return int(unsure.argmax())

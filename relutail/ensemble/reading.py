@@ -14,6 +14,7 @@ _WANTED_MARGIN, _WIDEST_MARGIN = 0.06, 0.25  # of the index
 _FURTHEST_PAST_GOAL = 8 * DECADE
 _LIGHT, _RAREST = 100 * DECADE, 1000 * DECADE  # in nats: where a steepening curve, or any, is left
 _LEAST_FALL = 3 * DECADE  # of a power law's probability, for it to be more than the body
+_LEAST_LIGHT_FALL = 6 * DECADE  # for no power law: the body of one steepens too
 _UNSEEN = 2.0  # nats at the curve's end, in which much of the probability is reckoned, not seen
 _MOVING = {
     End.RISING: "The chain is not stationary: its norm is still rising.",
@@ -112,7 +113,8 @@ def read(ladder: Ladder) -> FarTail:
     bound = min(0.0, float(probability[-1] + 3 * error[-1]))
     found = replace(found, log10_probability_bound=bound)
     past = f"past a norm of {_power(level[-1])} has probability below {_power(bound)}"
-    if ladder.end is not End.OUT_OF_STEPS and shape.steepens(density):
+    followed = ladder.end is not End.OUT_OF_STEPS and -rows[0, -1] > _LEAST_LIGHT_FALL
+    if followed and shape.steepens(density):
         found = replace(found, verdict="no-power-law")
         if (cut := shape.cut_off(density)) is None:
             return replace(found, reason=f"The curve steepens to its end, and anything {past}.")

@@ -30,35 +30,37 @@ def resample(height: Array, log_weight: Array, uniforms: Array) -> Resampled:
     # One array of integers sorts several times faster than keys with values.
     keys = lax.sort(place << _SLOT_BITS | slots, is_stable=False)
     order, cell = keys & (2**_SLOT_BITS - 1), (keys >> _SLOT_BITS) // _PLACES_A_CELL
-    log_weight, own_bin = log_weight[order], cell // CELLS_A_BIN
+    log_weight, own_bin = _pick(log_weight, order), cell // CELLS_A_BIN
 
-    in_bin = own_bin == jnp.arange(BINS, dtype=jnp.int32)[:, None]
-    heaviest = jnp.where(in_bin, log_weight, -jnp.inf).max(axis=1)
-    share = jnp.exp(log_weight - jnp.append(heaviest, 0)[own_bin])
-    before = jnp.append(jnp.float32(0), jnp.cumsum(share))
-    cell_starts = _count_below(cell, jnp.arange(CELLS + 1, dtype=jnp.int32))
-    in_cell = jnp.maximum(jnp.diff(before[cell_starts]), 0)
-    log_mass = jnp.log(in_cell) + jnp.repeat(heaviest, CELLS_A_BIN)
+    heaviest = jnp.full(BINS + 1, -jnp.inf, jnp.float32).at[BINS].set(0)
+    heaviest = heaviest.at[own_bin].max(log_weight, mode="promise_in_bounds")
+    # Sums are differences of one running sum: a scatter would add floats in no fixed order.
+    running = jnp.cumsum(jnp.exp(log_weight - _pick(heaviest, own_bin)))
+    before_cell = _pick(jnp.append(jnp.float32(0), running), _count_up_to(cell + 1, CELLS))
+    in_cell = jnp.maximum(jnp.diff(before_cell), 0)
+    log_mass = jnp.log(in_cell) + jnp.repeat(heaviest[:BINS], CELLS_A_BIN)
 
-    starts = cell_starts[::CELLS_A_BIN]
-    total = jnp.diff(before[starts])
-    occupied = jnp.cumsum(jnp.diff(starts) > 0, dtype=jnp.int32)
+    before = before_cell[::CELLS_A_BIN]
+    occupied = jnp.cumsum(heaviest[:BINS] > -jnp.inf, dtype=jnp.int32)
     given = jnp.append(jnp.int32(0), occupied * len(slots) // occupied[-1])
-    offspring = jnp.diff(given).astype(jnp.float32)
-    new_bin = _count_below(given[1:], slots + 1)
+    spacing = jnp.diff(before) / jnp.diff(given).astype(jnp.float32)
     # Systematic resampling: a bin's offspring are evenly spaced along its weight.
-    spacing = total / offspring
-    first = before[starts[:-1]] + uniforms * spacing
-    point = first[new_bin] + (slots - given[new_bin]).astype(jnp.float32) * spacing[new_bin]
-    parent = jnp.clip(_count_below(before[1:], point), starts[new_bin], starts[new_bin + 1] - 1)
-    return Resampled(order[parent], (heaviest + jnp.log(spacing))[new_bin], log_mass)
+    own = jnp.minimum(own_bin, BINS - 1)
+    passed = jnp.floor((running - _pick(before, own)) / _pick(spacing, own) + _pick(uniforms, own))
+    last_of_bin = own_bin != jnp.append(own_bin[1:], jnp.int32(BINS))
+    stop = _pick(given, own + 1)
+    ends = jnp.clip(_pick(given, own) + passed.astype(jnp.int32), _pick(given, own), stop)
+    ends = jnp.where(last_of_bin | (own_bin == BINS), stop, ends)
+    parent = _count_up_to(ends, len(slots) - 1)
+    shared = _pick(heaviest[:BINS] + jnp.log(spacing), _pick(own, parent))
+    return Resampled(_pick(order, parent), shared, log_mass)
 
 
-def _count_below(ascending: Array, values: Array) -> Array:
-    """How many of `ascending` lie below each value, by a bisection that has no loop to launch."""
-    count = jnp.zeros(values.shape, jnp.int32)
-    for power in reversed(range(len(ascending).bit_length())):
-        more = jnp.minimum(count + 2**power, len(ascending))
-        below = ascending.at[more - 1].get(mode="promise_in_bounds") < values
-        count = jnp.where(below, more, count)
-    return count
+def _count_up_to(values: Array, largest: int) -> Array:
+    """How many of `values` are at most 0, at most 1, and so on up to `largest`."""
+    counts = jnp.zeros(largest + 1, jnp.int32).at[values].add(1, mode="drop")
+    return jnp.cumsum(counts, dtype=jnp.int32)
+
+
+def _pick(values: Array, index: Array) -> Array:
+    return values.at[index].get(mode="promise_in_bounds")

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from relutail.devices import on_accelerator
+from relutail.devices import on_accelerator, own_settings
 from relutail.ensemble.resampling import resample
 from relutail.ensemble.windows import BINS, CELLS, Window
 
@@ -21,49 +21,50 @@ _LARGEST_COUNTED_RISE = 4.0  # in bins
 class Chain:
     """A Markov chain on a pytree whose leaves have the slots as their first axis.
 
-    `step(data, state, number)` moves every slot, with draws that differ between slots and between
-    step numbers. `level(state)` is each slot's log norm. Equal chains share one compiled program.
+    `step(data, state, slots, number)` moves some slots, whose numbers are `slots`. Its draws must
+    differ with the slot's number and with the step's. `level(state)` is each slot's log norm.
+    Equal chains share one compiled program, whatever their `data`.
     """
 
-    step: Callable[[Any, Any, Array], Any]
+    step: Callable[[Any, Any, Array, Array], Any]
     level: Callable[[Any], Array]
+    x64: bool | None = None  # whether it needs JAX's float64; None for the user's setting
     compiler_options: tuple[tuple[str, Any], ...] = ()
 
 
-class Population(NamedTuple):
+class Block(NamedTuple):
+    """The ensembles that one call advances."""
+
     state: Any  # leaves are (ensembles × slots, ...)
+    entrants: Any  # likewise: the state that each slot takes if it falls below the floor
     log_weight: Any  # (ensembles, slots)
+    slots: Any  # (ensembles × slots,): their numbers
 
 
 class Tally(NamedTuple):
-    """What a stretch of rounds saw."""
+    """What a stretch of rounds saw, with a row for each ensemble."""
 
-    log_mass: Any  # (ensembles, CELLS), summed over the rounds
+    log_mass: Any  # of each cell, summed over the rounds
     square_rise: Any  # the mean square of a round's upward moves, in bins
     overflowed: Any  # whether a level was NaN or infinitely high
-    level: Any  # (ensembles, slots), at the end
+    level: Any  # of each slot, at the end
 
 
 def advance(
-    chain: Chain,
-    data: Any,
-    population: Population,
-    entrants: Any,
-    window: Window,
-    first_step: int,
-    uniforms: np.ndarray,
-) -> tuple[Population, Tally]:
+    chain: Chain, data: Any, window: Window, first_step: int, block: Block, uniforms: np.ndarray
+) -> tuple[Block, Tally]:
     """Take a round for each row of `uniforms`, which is (rounds, ensembles, BINS).
 
-    A slot that ends a round below the window's floor takes its state in `entrants`, and one that
-    ends above its ceiling goes back to where it began the round.
+    A slot that ends a round below the window's floor takes its entrant's state, and one that ends
+    above its ceiling goes back to where it began the round.
     """
     bounds = np.array([window.low, window.width, window.floor, window.ceiling], np.float32)
     numbers = np.array([first_step, window.period], np.int32)
     # A loop whose length is data stops an accelerator at every turn; a CPU saves a compilation.
     program = _compiled(chain, window.period if on_accelerator() else None)
-    population, tally = program(data, population, entrants, bounds, numbers, uniforms)
-    return population, jax.device_get(tally)
+    with own_settings(chain.x64):
+        state, log_weight, tally = program(data, block, bounds, numbers, uniforms)
+        return block._replace(state=state, log_weight=log_weight), jax.device_get(tally)
 
 
 @lru_cache(maxsize=64)
@@ -76,48 +77,47 @@ def _rounds(
     chain: Chain,
     fixed_period: int | None,
     data: Any,
-    population: Population,
-    entrants: Any,
+    block: Block,
     bounds: Array,
     numbers: Array,
     uniforms: Array,
-) -> tuple[Population, Tally]:
+) -> tuple[Any, Array, Tally]:
     (low, width, floor, ceiling), period = bounds, fixed_period or numbers[1]
-    ensembles, slots = shape = population.log_weight.shape
+    ensembles, slots = shape = block.log_weight.shape
     first_slots = slots * jnp.arange(ensembles, dtype=jnp.int32)[:, None]
 
     def level_of(state: Any) -> Array:
         return chain.level(state).astype(jnp.float32).reshape(shape)
 
     def take_round(carry: tuple, uniforms: Array) -> tuple[tuple, tuple[Array, Array]]:
-        (state, log_weight), level, log_mass, number = carry
-        moved = lax.fori_loop(
-            0, period, lambda i, state: chain.step(data, state, number + jnp.int32(i)), state
-        )
+        state, log_weight, level, log_mass, number = carry
+
+        def take_step(place: Array, state: Any) -> Any:
+            return chain.step(data, state, block.slots, number + jnp.int32(place))
+
+        moved = lax.fori_loop(0, period, take_step, state)
         reached = level_of(moved)
         counted = (reached > level) & (level > low + width)
         rise = jnp.where(counted, jnp.minimum((reached - level) / width, _LARGEST_COUNTED_RISE), 0)
-        square_rise = (rise**2).sum() / jnp.maximum(counted.sum(dtype=jnp.float32), 1)
+        square_rise = (rise**2).sum(axis=1) / jnp.maximum(counted.sum(axis=1, dtype=jnp.float32), 1)
 
         fell, escaped = reached < floor, ~(reached < ceiling)
-        state = _where(fell, entrants, _where(escaped, state, moved))
+        state = _where(fell, block.entrants, _where(escaped, state, moved))
         level = jnp.where(fell, entry_level, jnp.where(escaped, level, reached))
         drawn = jax.vmap(resample)((level - low) / width, log_weight, uniforms)
         parent = (drawn.parent + first_slots).ravel()
         state, level = jax.tree.map(lambda leaf: leaf[parent], (state, level.ravel()))
-        carry = (
-            Population(state, drawn.log_weight),
-            level.reshape(shape),
-            jnp.logaddexp(log_mass, drawn.log_mass),
-            number + period,
-        )
-        return carry, (square_rise, ~(reached < jnp.inf).all())
+        log_mass = jnp.logaddexp(log_mass, drawn.log_mass)
+        carry = state, drawn.log_weight, level.reshape(shape), log_mass, number + period
+        return carry, (square_rise, ~(reached < jnp.inf).all(axis=1))
 
     assert uniforms.shape[1:] == (ensembles, BINS)
-    entry_level, no_mass = level_of(entrants), jnp.full((ensembles, CELLS), -jnp.inf, jnp.float32)
-    start = population, level_of(population.state), no_mass, numbers[0]
-    (population, level, log_mass, _), (rises, overflows) = lax.scan(take_round, start, uniforms)
-    return population, Tally(log_mass, rises.mean(), overflows.any(), level)
+    entry_level = level_of(block.entrants)
+    no_mass = jnp.full((ensembles, CELLS), -jnp.inf, jnp.float32)
+    start = block.state, block.log_weight, level_of(block.state), no_mass, numbers[0]
+    end, (rises, overflows) = lax.scan(take_round, start, uniforms)
+    state, log_weight, level, log_mass, _ = end
+    return state, log_weight, Tally(log_mass, rises.mean(axis=0), overflows.any(axis=0), level)
 
 
 def _where(chosen: Array, these: Any, others: Any) -> Any:

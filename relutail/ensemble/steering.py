@@ -94,7 +94,7 @@ def _conclude(ladder: Ladder, half: int, step_rise: float) -> None:
     top, below = window.edge(bins), ladder.measured[-1].top if ladder.measured else window.low
     moved = judging.movement(*judging.by_bin(halves), max(bins, 4))
     short = bins < _FEWEST_BINS or top < below + 2 * window.width
-    if not ladder.measured and shares[:, 0].mean() > 0.6:
+    if not ladder.measured and _has_sunk(ladder, shares):
         ladder.end = End.FALLING
     elif moved and ladder.doublings == _MOST_DOUBLINGS:
         ladder.end = End.RISING if moved > 0 else End.FALLING
@@ -111,6 +111,11 @@ def _conclude(ladder: Ladder, half: int, step_rise: float) -> None:
             ladder.end = End.FAR_ENOUGH
         else:
             _move_up(ladder, shares, bins, step_rise)
+
+
+def _has_sunk(ladder: Ladder, shares: np.ndarray) -> bool:
+    """Whether most of the first window's weight has gone below it."""
+    return bool(shares[:, 1:].sum() <= judging.by_bin(ladder.tallies[0])[:, 1:].sum() / 3)
 
 
 def _leaps(ladder: Ladder) -> bool:

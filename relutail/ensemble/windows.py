@@ -14,7 +14,7 @@ CELLS = BINS * CELLS_A_BIN
 CEILING_BINS = 4  # lie too near the ceiling to be read
 OVERLAP_BINS = 8  # the next floor lies this far below the last bin that is read
 _RISE = 0.7  # of a round, in bins: more would outrun the resampling
-_LONGEST_PERIOD = 16  # a slow chain gets narrow windows instead, which fill sooner
+_LONGEST_PERIOD = 8  # a slow chain gets narrow windows instead, which fill sooner
 _WIDEST, _MOST_NATS_A_BIN = 1.0, 2.0
 
 
@@ -47,7 +47,7 @@ def fitted(low: float, floor: float, widest: float, slope: float, step_rise: flo
     # Bins narrower than one step are of no use.
     width = max(one_nat, min(step_rise / _RISE, _MOST_NATS_A_BIN * one_nat))
     width = min(width, widest, _WIDEST, step_rise * math.sqrt(_LONGEST_PERIOD) / _RISE)
-    period = int(np.clip(round((_RISE * width / step_rise) ** 2), 1, _LONGEST_PERIOD))
+    period = int(np.clip(0.1 + (_RISE * width / step_rise) ** 2, 1, _LONGEST_PERIOD))
     return Window(low, width, period, floor, low + BINS * width)
 
 
@@ -56,4 +56,4 @@ def rounds_to_settle(nats_a_bin: float, square_rise: float) -> float:
     diffusion = float(np.clip(square_rise, _RISE**2 / 2, _RISE**2)) / 2
     to_spread = 2 * BINS**2 / math.pi**2
     to_drift = 1.5 * BINS / max(abs(nats_a_bin), 1e-9)
-    return 1 / math.hypot(1 / to_spread, 1 / min(to_drift, 1e9), 0) / diffusion
+    return 1 / math.hypot(1 / to_spread, 1 / to_drift) / diffusion

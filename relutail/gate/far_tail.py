@@ -1,29 +1,30 @@
 """A cell's far tail: either engine's own step, as the chain of a weighted ensemble."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from scipy import special
 
+from relutail.ensemble.population import ENSEMBLES
 from relutail.ensemble.reading import FarTail
 from relutail.ensemble.rounds import Chain
-from relutail.ensemble.run import ENSEMBLES, SLOTS, Climb, Snapshot
+from relutail.ensemble.run import SLOTS, Climb, Snapshot
 from relutail.gate import blocks, plan
 from relutail.gate.engines import direct, in_turn, reduced, scaling, side_by_side
 from relutail.gate.engines.clock import Clock
 from relutail.gate.engines.program import Form, Program
 from relutail.gate.options import Cell
-from relutail.gate.replicas import settings_for
 from relutail.gate.tasks import TASKS, Parameters
 
-_FIRST_SLOT = 2**31  # slots draw as replicas with these numbers, which no plain replica has
+_FIRST_SLOT = np.uint32(2**31)  # slots draw as replicas whose numbers no plain replica has
 _LEAST_REACH = 1e8  # a norm: an optimiser may hide a clip, however small the noise is
-_MOST_VALUES, _MOST_STEPS = 8e10, 1_000_000
+_MOST_VALUES, _MOST_STEPS = 6e10, 1_000_000
 _NEVER = np.iinfo(np.int32).max
 
 
@@ -35,27 +36,16 @@ class CellClimb(Climb):
         program = group.program
         if program.attempts is not None:  # a stretch is never repeated, so failure must not occur
             program = replace(program, attempts=2 * program.attempts)
-        slots = np.arange(ENSEMBLES * SLOTS)
-        teachers = np.full((1, len(slots)), teacher_norm(cell))
+        step, options = _Step(program, group.shape.tiles), tuple(blocks.WIDEST_VECTORS.items())
         super().__init__(
-            Chain(_Step(program, group.shape.tiles), _level, tuple(blocks.WIDEST_VECTORS.items())),
-            blocks._parameters([cell], _FIRST_SLOT + slots, teachers),
+            Chain(step, _level, cell.optimizer is not None, options),
+            blocks._parameters([cell], np.arange(1), np.full((1, 1), teacher_norm(cell))),
             state,
             seed=cell.seed,
             most_steps=most_steps(cell),
             beyond=math.log(_LEAST_REACH),
             snapshot=snapshot,
         )
-
-    def stretches(self) -> Iterator[float]:
-        """JAX's settings hold during each stretch, and not in the caller's code between them."""
-        shares = super().stretches()
-        while True:
-            with settings_for(self.cell):
-                share = next(shares, None)
-            if share is None:
-                return
-            yield share
 
 
 def far_tail(cell: Cell, state: Any, report: Callable[[float], None] = lambda _: None) -> FarTail:
@@ -86,7 +76,9 @@ class _Step:
     program: Program
     tiles: int
 
-    def __call__(self, p: Parameters, state: Any, number: Array) -> Any:
+    def __call__(self, p: Parameters, state: Any, slots: Array, number: Array) -> Any:
+        teachers = jnp.broadcast_to(p.teacher_norm, (1, len(slots)))
+        p = Parameters(**vars(p) | {"replica": _FIRST_SLOT + slots[None], "teacher_norm": teachers})
         clock = Clock(number, number, number + 1, window_opens=_NEVER, cells=1)
         stride = p, jax.tree.map(lambda leaf: leaf[None], state), number[None], clock
         if self.program.form is Form.DIRECT:

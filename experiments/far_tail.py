@@ -1,0 +1,174 @@
+"""The far tail against theory and against known laws: python -m experiments.far_tail [PART ...]
+
+The parts are grid, wide (the grid at d = 100, which takes longest), known, light and command.
+"""
+
+import argparse
+import math
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from typing import Any
+
+import numpy as np
+import optax
+from scipy import optimize
+
+from experiments.known_chains import autoregression, queue, walk
+from relutail import devices
+from relutail.ensemble.reading import FarTail
+from relutail.gate import blocks, plan
+from relutail.gate.far_tail import far_tail
+from relutail.gate.options import Cell, make_cell
+from relutail.gate.replicas import InTraining, settings_for
+from relutail.theory.prediction import predict_cell
+from relutail.theory.quadrature import Multiplier
+
+RULES = {
+    "sgd": {"task": "noisy"},
+    "linear-update": {"task": "noisy", "algorithm": "linear-update"},
+    "regression": {"task": "regression"},
+}
+# d, b, the index of plain SGD, σ
+GRID = [
+    (2, 1, 0.5, 1), (2, 4, 2, 10), (2, 2, 6, 1), (2, 1, 4, 10),
+    (10, 4, 0.5, 10), (10, 4, 1, 1), (10, 4, 3, 1), (10, 4, 6, 10),
+    (30, 8, 2, 1), (30, 8, 4, 10),
+]  # fmt: skip
+WIDE = [(100, 10, 6, 1), (100, 10, 2, 10), (100, 10, 0.5, 1)]
+EXAMPLE = {"task": "noisy", "d": 10, "b": 4, "lr": 0.6}
+
+
+def trained(cell: Cell) -> Any:
+    """The final state of the cell's plain replicas."""
+    (group,), training = plan.groups_for([cell]), InTraining(cell)
+    advance, size = blocks.compiled(group, devices.mesh()), group.replicas_a_block
+    with settings_for(cell):
+        for first in range(0, cell.replicas, size):
+            rows = slice(first, min(first + size, cell.replicas))
+            list(blocks.advance_block(group, advance, [training], rows, cell.steps))
+    return training.state
+
+
+def lr_for(alpha: float, d: int, b: int, gated: bool) -> float:
+    formula = Multiplier(d, b, gated)
+    edge = formula.lr_diverges()
+    return optimize.brentq(lambda lr: min(formula.index(lr), 99) - alpha, edge / 20, edge * 0.9999)
+
+
+def timed(measure, *arguments) -> tuple[FarTail, str]:
+    began = time.process_time()
+    found = measure(*arguments)
+    return found, f"{found.steps:>7,} steps {time.process_time() - began:5.1f} s"
+
+
+def grid(settings: list[tuple], seed: int, rules: list[str]) -> None:
+    errors, covered, count = [], 0, 0
+    for rule in rules:
+        for d, b, alpha, noise in settings:
+            lr, count = lr_for(alpha, d, b, rule != "regression"), count + 1
+            cell = make_cell(d=d, b=b, lr=lr, noise=noise, seed=seed + count, **RULES[rule])
+            theory = predict_cell(cell, with_step_sizes=False)
+            found, cost = timed(far_tail, cell, trained(cell))
+            line = f"{rule:13} d={d:<3} b={b:<2} lr={lr:<6.4g} σ={noise:<2} {cost}  "
+            line += f"theory {theory.alpha or math.nan:.3f} ± {theory.alpha_error or 0:.3f}  "
+            if found.alpha is None or theory.alpha is None:
+                print(f"{line}{found.verdict}: {found.reason}", flush=True)
+                continue
+            errors.append(found.alpha / theory.alpha - 1)
+            covered += (covers := found.alpha_low <= theory.alpha <= found.alpha_high)
+            print(
+                f"{line}found {found.alpha:.3f} ± {found.alpha_high - found.alpha:.3f} "
+                f"({errors[-1]:+.1%}{'' if covers else ', MISSED'})  from log10 level "
+                f"{found.log10_onset_level:.1f}, log10 P {found.log10_onset_probability:.1f}",
+                flush=True,
+            )
+    print(
+        f"power-law in {len(errors)} of {count}; covered {covered}; mean error "
+        f"{np.mean(errors):+.1%}, rms {np.sqrt(np.mean(np.square(errors))):.1%}, "
+        f"worst {np.max(np.abs(errors)):.1%}"
+    )
+
+
+def known(seed: int, repeats: int = 10) -> None:
+    chains = {
+        "queue, α = 4": queue(16, 20),
+        "queue with long jumps, α = 4": queue(4, 8),
+        "walk with a hidden heading, α = 4": walk(4, stride=0.05, turning=0.05),
+    }
+    for name, chain in chains.items():
+        runs = [chain.climb(seed + repeat).finish() for repeat in range(repeats)]
+        at_30 = [np.argmin(abs(found.log10_probability + 30)) for found in runs]
+        misses = np.array([chain.log10_misses(f)[i] for f, i in zip(runs, at_30, strict=True)])
+        stated = np.mean([f.log10_probability_error[i] for f, i in zip(runs, at_30, strict=True)])
+        fitted = [found for found in runs if found.alpha]
+        print(
+            f"{name}: log10 P at 1e-30 is off by {misses.mean():+.3f} on average, sd "
+            f"{misses.std(ddof=1):.3f}, stated error {stated:.3f}; mean index "
+            f"{np.mean([found.alpha for found in fitted]):.3f}; covered "
+            f"{sum(f.alpha_low <= chain.alpha <= f.alpha_high for f in fitted)} of {repeats}",
+            flush=True,
+        )
+
+
+def light(seed: int) -> None:
+    chains = {
+        "Gaussian AR(0.5)": autoregression(0.5),
+        "Gaussian AR(0.99)": autoregression(0.99),
+        "exponential": walk(wall=0, stride=0.1),
+        "Weibull, shape 0.1": walk(wall=0, shape=0.1, stride=1),
+        "lognormal, σ = 5": walk(bend=0.02),
+        "α = 2, cut off at 1e6": walk(2, wall=math.log(1e6)),
+    }
+    for name, chain in chains.items():
+        found, cost = timed(chain.climb(seed).finish)
+        print(f"{name:22} {cost}  {found.verdict}: {found.reason}", flush=True)
+    optimizers = {f"clipped at {norm:g}": _clipped(norm) for norm in (1, 100, 1e3, 1e6)}
+    for name, optimizer in (optimizers | {"Adam": optax.adam}).items():
+        cell = make_cell(optimizer=optimizer, seed=seed, **EXAMPLE)
+        found, cost = timed(far_tail, cell, trained(cell))
+        print(f"{name:22} {cost}  {found.verdict}: {found.reason}", flush=True)
+
+
+def _clipped(norm: float) -> Any:
+    return lambda lr: optax.chain(optax.clip_by_global_norm(norm), optax.sgd(lr))
+
+
+def command(repeats: int = 3) -> None:
+    """The whole command with and without the far tail, on an empty and a full compilation cache."""
+    plain = [sys.executable, "-m", "relutail", "simulate"]
+    plain += [f"--{name}={value}" for name, value in EXAMPLE.items()]
+    seconds = np.zeros((repeats, 2, 2))
+    for repeat, far in np.ndindex(repeats, 2):
+        with tempfile.TemporaryDirectory() as folder:
+            settings = os.environ | {"JAX_COMPILATION_CACHE_DIR": f"{folder}/cache"}
+            for full in range(2):
+                line, began = [*plain, f"--out={folder}/{full}"], time.perf_counter()
+                line += ["--far-tail"] * far
+                subprocess.run(line, env=settings, check=True, capture_output=True)
+                seconds[repeat, full, far] = time.perf_counter() - began
+    for cache, (without, with_) in zip(("empty", "full"), np.median(seconds, axis=0), strict=True):
+        print(f"{cache} cache: {without:.1f} s, and {with_:.1f} s with it: × {with_ / without:.1f}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=["grid", "wide", "known", "light", "command"])
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--rules", nargs="+", default=list(RULES), choices=RULES)
+    given = parser.parse_args()
+    parts = {
+        "grid": lambda: grid(GRID, given.seed, given.rules),
+        "wide": lambda: grid(WIDE, given.seed, given.rules),
+        "known": lambda: known(given.seed),
+        "light": lambda: light(given.seed),
+        "command": command,
+    }
+    for part in given.parts:
+        parts[part]()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,85 @@
+"""All the ensembles' slots, in blocks that stay on the device and share out a CPU's cores."""
+
+import math
+from concurrent.futures import Executor
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from relutail.devices import on_accelerator
+from relutail.ensemble import rounds
+from relutail.ensemble.rounds import Block, Chain, Tally
+from relutail.ensemble.windows import BINS, Window
+
+ENSEMBLES = 8
+_ENSEMBLES_A_CPU_BLOCK = 2  # on more, XLA shares each small loop among threads, at a loss
+_ENTRANTS = 8  # distinct states with which each ensemble re-enters a window
+
+
+class Population:
+    def __init__(self, chain: Chain, data: Any, start: Any, slots: int) -> None:
+        self._chain, self._data, self._compiled = chain, data, False
+        numbers = np.arange(ENSEMBLES * slots, dtype=np.uint32)
+        state = _rows(start, numbers % len(jax.tree.leaves(start)[0]))
+        log_weight = np.full((ENSEMBLES, slots), -math.log(slots), np.float32)
+        self._blocks = _cut(Block(state, state, log_weight, numbers))
+
+    def advance(
+        self, window: Window, first_step: int, uniforms: np.ndarray, cores: Executor
+    ) -> Tally:
+        """Take a round for each row of `uniforms`, which is (rounds, ENSEMBLES, BINS)."""
+        advance = partial(rounds.advance, self._chain, self._data, window, first_step)
+        # Threads that met a program before it was compiled would each compile it.
+        each = cores.map if self._compiled else map
+        done = list(each(advance, self._blocks, np.split(uniforms, len(self._blocks), axis=1)))
+        self._blocks, self._compiled = [block for block, _ in done], True
+        return _joined([tally for _, tally in done])
+
+    def choose_entrants(self, level: np.ndarray, floor: float) -> None:
+        """Each ensemble's own states that lie just above the floor."""
+        whole, height, slots = _joined(self._blocks), level - floor, level.shape[1]
+        nearest = np.lexsort((abs(height), height < 0))
+        counts = np.clip((height >= 0).sum(axis=1, keepdims=True), 1, _ENTRANTS)
+        chosen = np.take_along_axis(nearest, np.arange(slots) % counts, axis=1)
+        chosen += slots * np.arange(ENSEMBLES)[:, None]
+        self._blocks = _cut(whole._replace(entrants=_rows(whole.state, chosen.ravel())))
+
+    def confine(self, level: np.ndarray, window: Window) -> None:
+        """Take the weight from slots outside the window. Resampling then reuses them."""
+        outside = np.maximum(window.floor - np.maximum(level, -1e30), level - window.ceiling)
+        kept = outside <= np.maximum(outside.min(axis=1, keepdims=True), 0)
+        self._weigh(np.where(kept, _joined([one.log_weight for one in self._blocks]), -np.inf))
+
+    def weigh_by_slope(self, level: np.ndarray, window: Window, slope: float) -> None:
+        """Slots spread over a window long before its weights do. A good guess saves that wait."""
+        bins = np.clip((level - window.low) // window.width, 0, BINS - 1).astype(int)
+        sharing = np.array([np.bincount(own)[own] for own in bins])
+        self._weigh(-slope * window.width * bins - np.log(sharing))
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        return {f"slots{i}": v for i, v in enumerate(jax.tree.leaves(_joined(self._blocks)))}
+
+    def restore(self, saved: dict[str, np.ndarray]) -> None:
+        structure = jax.tree.structure(self._blocks[0])
+        leaves = [np.array(saved[f"slots{i}"]) for i in range(structure.num_leaves)]
+        self._blocks = _cut(structure.unflatten(leaves))
+
+    def _weigh(self, log_weight: np.ndarray) -> None:
+        log_weight = log_weight - np.logaddexp.reduce(log_weight, axis=1, keepdims=True)
+        parts = zip(self._blocks, _cut(log_weight.astype(np.float32)), strict=True)
+        self._blocks = [block._replace(log_weight=own) for block, own in parts]
+
+
+def _cut(whole: Any) -> list[Any]:
+    count = 1 if on_accelerator() else ENSEMBLES // _ENSEMBLES_A_CPU_BLOCK
+    return [jax.tree.map(lambda leaf, i=i: np.split(leaf, count)[i], whole) for i in range(count)]
+
+
+def _joined(parts: list[Any]) -> Any:
+    return jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
+
+
+def _rows(state: Any, rows: np.ndarray) -> Any:
+    return jax.tree.map(lambda leaf: np.asarray(leaf)[rows], state)
