@@ -22,7 +22,7 @@ def plain_recursion(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The averaged and the last error. `cell` has `simulate`'s options as attributes."""
     rng = np.random.default_rng(1)
-    w, velocity, total = start.copy(), 0, 0
+    w, velocity, square, total = start.copy(), 0, 0, 0
     for step in range(cell.steps):
         x = SAMPLERS[cell.inputs](rng, (cell.replicas, cell.b, cell.d))
         if cell.task == "mixture":
@@ -36,8 +36,17 @@ def plain_recursion(
         output = np.einsum("rbd,rd->rb", x, w)
         gate = output > 0 if cell.algorithm == "sgd" else y > cell.theta
         r = (output - y) * (1 if cell.task == "regression" else gate)
-        velocity = cell.momentum * velocity + np.einsum("rb,rbd->rd", r, x) / cell.b
-        w = w - cell.lr * velocity
+        gradient = np.einsum("rb,rbd->rd", r, x) / cell.b
+        if clip := getattr(cell, "clip", None):
+            gradient *= clip / np.maximum(np.linalg.norm(gradient, axis=1, keepdims=True), clip)
+        gradient += getattr(cell, "weight_decay", 0) * w
+        if getattr(cell, "optimizer", None) == "adam":
+            velocity, square = 0.9 * velocity + 0.1 * gradient, 0.999 * square + 0.001 * gradient**2
+            spread = np.sqrt(square / (1 - 0.999 ** (step + 1)))
+            w = w - cell.lr * velocity / (1 - 0.9 ** (step + 1)) / (spread + 1e-8)
+        else:
+            velocity = cell.momentum * velocity + gradient
+            w = w - cell.lr * velocity
         total = total + (w - teacher) * (step >= cell.steps - cell.window)
     return total / cell.window, w - teacher
 

@@ -73,7 +73,9 @@ def listed(name: str, given: Any) -> list[Any]:
 
 def suggest(value: Any, options: Collection[str]) -> str:
     """A sentence naming the option that `value` resembles, or nothing."""
-    close = difflib.get_close_matches(str(value).lower(), options, n=1)
+    text = str(value).lower()
+    swapped = [option for option in options if sorted(option) == sorted(text)]
+    close = difflib.get_close_matches(text, swapped or options, n=1)
     return f" Did you mean {close[0]!r}?" if close else ""
 
 

@@ -98,10 +98,20 @@ def test_sweeps_share_a_folder_only_along_their_axes(tmp_path, computed):
 
 
 @pytest.mark.parametrize(
-    "damage", [lambda data: data, lambda data: data[:-9]], ids=["whole", "cut"]
+    ("damage", "options"),
+    [
+        (lambda data: data, {}),
+        (lambda data: data[:-9], {}),
+        pytest.param(
+            lambda data: data,
+            {"optimizer": "noisy_sgd", "clip": 1, "weight_decay": 0.1},
+            marks=pytest.mark.slow,
+        ),
+    ],
+    ids=["whole", "cut", "named optimiser"],
 )
-def test_a_long_cell_carries_on_from_where_it_was_stopped(tmp_path, monkeypatch, damage):
-    cell, reports = {"d": 3, "b": 2, "replicas": 16, "steps": 400}, []
+def test_a_long_cell_carries_on_from_where_it_was_stopped(tmp_path, monkeypatch, damage, options):
+    cell, reports = {"d": 3, "b": 2, "replicas": 16, "steps": 400} | options, []
     unbroken = relutail.simulate(**cell)
     monkeypatch.setattr(plan, "_SECONDS_A_LEG", 1e-5)
     monkeypatch.setattr(gate_job, "_SECONDS_BETWEEN_CHECKPOINTS", 0)

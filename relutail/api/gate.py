@@ -34,7 +34,8 @@ def simulate(*, samples: Any = False, **options: Any) -> xr.Dataset:
     `samples=True` adds the raw sample to the result, and a path writes it to that .npz. `out` is
     a folder to save in and carry on from; `overwrite=True` starts afresh there. `progress` is a
     function of (work done, all work) to call in place of the bar, or False for neither.
-    `inputs` may also be a JAX function (key, shape).
+    `inputs` may also be a JAX function (key, shape), and `optimizer` an Optax optimiser or a
+    function of lr that makes one.
     """
     return _run("simulate", options, samples if isinstance(samples, bool | None) else Path(samples))
 

@@ -70,7 +70,10 @@ class GateJob(jobs.Job):
                 f"{path} holds a result, and there is no telling whether it used the same sampler "
                 "and optimizer. Choose another out, or pass overwrite=True."
             )
-        axes, records = in_order({*self._axes, *axes_of(saved)}), records_of(saved)
+        axes, records = (
+            in_order({*self._axes, *axes_of(saved)}),
+            list(map(_as_run, records_of(saved))),
+        )
         for record in records:
             try:
                 place = {} if self.name == "simulate" else {a: record.settings[a] for a in axes}
@@ -151,13 +154,20 @@ class GateJob(jobs.Job):
         return found
 
 
+def _as_run(record: Record) -> Record:
+    """A result labels None as "none" where it stands among names."""
+    settings = {name: None if value == "none" else value for name, value in record.settings.items()}
+    return record._replace(settings=settings)
+
+
 def _key(settings: dict[str, Any]) -> frozenset:
     return frozenset(settings.items())
 
 
 def _file(cell: Cell) -> str:
     """Another version's state may mean something else, so it has another name."""
-    return f"checkpoint-{jobs.digest([vars(cell), __version__])[:16]}.npz"
+    settings = without_older_values(Cell, vars(cell))
+    return f"checkpoint-{jobs.digest([settings, __version__])[:16]}.npz"
 
 
 def _packed(snapshot: Snapshot) -> bytes:

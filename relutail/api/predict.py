@@ -58,7 +58,8 @@ def predict(*, progress: Any = None, **options: Any) -> PredictionResult | xr.Da
     For single values the result has `alpha` (or else `alpha_above`), `lyapunov`,
     `lr_infinite_variance`, `lr_diverges`, `method` and `notes`; from particles, also each number's
     standard error, as in `alpha_error`. `d`, `b`, `lr` and `algorithm` may be lists, and then it
-    is an xarray Dataset of the same. `progress` is as for `simulate`.
+    is an xarray Dataset of the same. With `clip` there is no power tail, and so no `alpha`.
+    `progress` is as for `simulate`.
     """
     job = PredictJob(options)
     with shown(job.name, progress) as report:
@@ -122,5 +123,5 @@ class PredictJob(jobs.Job):
                 array = np.array(values, float)
             grid[name] = (AXES, array.reshape(shape))
         first = self.cells[0]
-        curves = phase_curves(first.d, first.b, TASKS[first.task].gated)
+        curves = phase_curves(first.d, first.b, TASKS[first.task].gated, first.weight_decay)
         return stamp(grid.merge(curves), "predict", self._config, "cpu")

@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypeVar
 import typer
 
 from relutail.checks import InputError
-from relutail.options import options_of
+from relutail.options import Option, options_of
 
 T = TypeVar("T")
 Command = Callable[..., None]
@@ -40,7 +40,7 @@ def flags_from(table: Any, **helps: str) -> Callable[[Command], Command]:
             given = {name: v for name in options if (v := arguments.pop(name)) is not None}
             for name in given:
                 if options[name].takes_commas and options[name].kind in (int, float, str):
-                    values = parse_list(name, given[name], options[name].kind)
+                    values = parse_list(name, given[name], _reader(options[name]))
                     given[name] = values if len(values) > 1 else values[0]
             command(given, **arguments)
 
@@ -65,6 +65,13 @@ def flags_from(table: Any, **helps: str) -> Callable[[Command], Command]:
         return run
 
     return add
+
+
+def _reader(option: Option) -> Callable[[str], Any]:
+    """A number that may be left out may also be `none`, so that a list can hold that case."""
+    if option.kind is float and option.default is None:
+        return lambda text: None if text == "none" else float(text)
+    return option.kind
 
 
 def parse_list(name: str, text: str, convert: Callable[[str], T]) -> list[T]:

@@ -53,10 +53,23 @@ def _inputs(name: str, value: Any) -> Any:
 
 
 def _optimizer(name: str, value: Any) -> Any:
-    made = value(0.1) if callable(value) else value
-    if not (hasattr(made, "init") and hasattr(made, "update")):
-        raise InputError(f"{name} must be an Optax optimiser, or a function of lr that makes one.")
+    from relutail.gate.optimizers import WANTED, check_name
+
+    if isinstance(value, str):
+        return None if value == "none" else value if value == "sgd" else check_name(name, value)
+    if not (callable(value) or (hasattr(value, "init") and hasattr(value, "update"))):
+        raise InputError(f"{name} must be {WANTED}.")
     return value
+
+
+def _clip(name: str, value: Any) -> float | None:
+    return None if value in ("none", math.inf) else _between(SMALLEST, LARGEST)(name, value)
+
+
+def _weight_decay(name: str, value: Any) -> float:
+    if not (checks.finite(name, value) == 0 or SMALLEST <= value <= 1e3):
+        raise InputError(f"{name} must be 0, or between {SMALLEST:g} and 1000, not {value:g}.")
+    return abs(float(value))
 
 
 def _mixture(default: float, help: str) -> Option[float]:
@@ -110,6 +123,12 @@ class Recursion:
         str, "normal", _inputs, "normal, uniform, laplace or student-t."
     )
     momentum: Option[float] = Option(float, 0.0, _momentum, "Heavy-ball momentum, below 1.")
+    clip: Option[float | None] = Option(
+        float, None, _clip, "Clip the batch's gradient to this norm, or none.", older=None
+    )
+    weight_decay: Option[float] = Option(
+        float, 0.0, _weight_decay, "Add this times w to the gradient, after clipping.", older=0.0
+    )
     seed: Option[int] = Option(
         int, 0, lambda _, value: checks.seed(value), "The same seed gives the same numbers."
     )
@@ -158,7 +177,10 @@ class Cell(Recursion):
     mixture_sigma0: Option[float] = _mixture(2.0, "Spread of class 0.")
     mixture_sigma1: Option[float] = _mixture(1.0, "Spread of class 1.")
     optimizer: Option[Any] = Option(
-        object, None, _optimizer, "An Optax optimiser, or a function of lr such as optax.adam."
+        str,
+        None,
+        _optimizer,
+        "An Optax optimiser's name, such as adam; sgd or none for plain steps.",
     )
     engine: Option[str] = Option(
         str,
@@ -167,9 +189,19 @@ class Cell(Recursion):
         "auto, direct or reduced.",
     )
 
+    @property
+    def uses_optax(self) -> bool:
+        """Whether an optimiser takes the steps, in place of the engines' own SGD."""
+        return _uses_optax(vars(self))
+
+
+def _uses_optax(s: Settings) -> bool:
+    return s["optimizer"] not in (None, "sgd")
+
 
 def make_cell(where_they_apply: Collection[str] = (), /, **given: Any) -> Cell:
     """The cell for the user's options, with the checks that take several of them."""
+    from relutail.gate import optimizers
     from relutail.gate.inputs import check_sampler
     from relutail.tails.block_sum import block_size
 
@@ -182,13 +214,15 @@ def make_cell(where_they_apply: Collection[str] = (), /, **given: Any) -> Cell:
         )
     if callable(s["inputs"]):
         check_sampler(s["inputs"], (s["b"], s["d"]))
-    if s["optimizer"] is not None and s["momentum"]:
+    if _uses_optax(s) and s["momentum"]:
         raise InputError("Give momentum or an optimizer, not both: put the momentum inside it.")
-    if not (s["optimizer"] is None or callable(s["optimizer"]) or given.get("lr") is None):
+    if optimizers.is_ready_made(s["optimizer"]) and given.get("lr") is not None:
         raise InputError(
             "lr has no effect on a ready-made optimizer. Leave lr out, or pass a function of "
             "the step size, such as optimizer=optax.adam."
         )
+    if _uses_optax(s):
+        optimizers.check_runs(s["optimizer"], s["lr"], s["d"])
     s["engine"] = _engine(s)
     return Cell(**s)
 
@@ -197,7 +231,7 @@ def _engine(s: Settings) -> str:
     inexact = {
         "inputs that are not normal": s["inputs"] != "normal",
         "momentum": s["momentum"] > 0,
-        "an optimizer": s["optimizer"] is not None,
+        "an optimizer": _uses_optax(s),
     }
     obstacle = next((what for what, present in inexact.items() if present), None)
     if s["engine"] == "reduced" and obstacle:

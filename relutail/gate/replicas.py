@@ -50,7 +50,7 @@ class InTraining:
         if snapshot is not None:
             self.done = int(snapshot["done"])
             for name, array in self._arrays().items():
-                array[...] = snapshot[name]
+                array[...] = snapshot.get(name, 0)  # an older state has no low part
 
     def snapshot(self) -> Snapshot:
         """All that it takes to carry on. The draws depend on the step's number alone."""
@@ -78,8 +78,8 @@ class InTraining:
 
 
 def settings_for(cell: Cell) -> Any:
-    """Only a user's optimiser needs float64, whatever the user has set for JAX."""
-    return devices.own_settings(x64=cell.optimizer is not None)
+    """Only an Optax optimiser needs float64, whatever the user has set for JAX."""
+    return devices.own_settings(x64=cell.uses_optax)
 
 
 def bytes_needed(cell: Cell, with_samples: bool) -> int:

@@ -66,9 +66,13 @@ class Sweep:
     def _name(self, option: str, code: Any) -> str:
         if option not in self._lists:
             return "custom"
+        from relutail.gate import optimizers  # which loads JAX, and the commands' help must not
+
         names = [
             getattr(v, "__name__", v if isinstance(v, str) else "custom")
             for v in self._lists[option]
         ]
         place = self._lists[option].index(code)
+        if option == "optimizer" and optimizers.named().get(names[place], code) is not code:
+            return f"{names[place]} {place + 1}"  # or a later run by that name would take its cells
         return names[place] if names.count(names[place]) == 1 else f"{names[place]} {place + 1}"

@@ -88,8 +88,10 @@ def _drawing(result: xr.Dataset) -> Drawing:
     def at(*names: str) -> list[Row]:
         return [row for row in rows if all(row[name] == first[name] for name in names)]
 
+    decay = f", weight decay {config['weight_decay']:g}" if config.get("weight_decay") else ""
+    clipped = ", unclipped: clipping leaves no power tail" if config.get("clip") else ""
     return Drawing(
-        f"Task {config['task']}. Lines are for plain SGD with normal inputs",
+        f"Task {config['task']}{decay}. Lines are for plain SGD with normal inputs{clipped}",
         {
             "alpha": partial(_draw_index, result, at("d", "b")),
             "phases_b": partial(_draw_phases, result, at("d"), "b", "d"),

@@ -24,18 +24,25 @@ def label_bias(
     part of the mean squared residual; the d + α − 1 is approximate. The second is for SGD on a ReLU
     teacher, which shrinks the residuals. That pushes out by η‖w*‖/2πR through the mean step, and
     pulls in by ηd/b times as much through its variance; at large d, heavy tails need ηd/b ≈ 2.
+
+    Weight decay L raises that to 2 + 4L. It also holds the iterates about a point short of the
+    teacher, and this offset both adds to the residuals and bends the tail of ‖e‖ directly.
     """
     lr = cell.lr / (1 - cell.momentum)  # momentum adds up to this step size
     gated, inverse_radius = TASKS[cell.task].gated, math.exp(-log_radius)
+    decay, share = cell.weight_decay, 0.5 if gated else 1.0
+    offset = teacher_norm * decay / (decay + share)
     # Half the gates are open, and there the residual holds the noise and min(w* · x, 0).
     label_variance = (cell.noise**2 + teacher_norm**2 / 2) / 2 if gated else cell.noise**2
+    label_variance += share * offset**2
     outward = (lr * inverse_radius) ** 2 * (cell.d + alpha - 1) * label_variance / (2 * cell.b)
-    inward = lr * teacher_norm * inverse_radius / (2 * math.pi) if gated else 0.0
+    inward = (1 + 4 * decay) * lr * teacher_norm * inverse_radius / (2 * math.pi) if gated else 0.0
     # Over a Pareto tail beyond R, the mean of 1/‖e‖ᵏ is α/(α + k) times its value at R.
     outward *= alpha / (alpha + 2)
     inward *= alpha / (alpha + 1) if cell.algorithm == "sgd" else 0.0
+    bent = (offset * inverse_radius) ** 2 * (1 + alpha / cell.d) * alpha / (alpha + 2)
     # Half the smaller drift is added back, so the allowance is not 0 where the two cancel.
-    return (abs(inward - outward) + min(inward, outward) / 2) / abs(lyapunov)
+    return (abs(inward - outward) + min(inward, outward) / 2) / abs(lyapunov) + bent
 
 
 def settling_steps(lyapunov: float, log_height: float, alpha: float) -> float:

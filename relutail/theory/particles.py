@@ -86,6 +86,8 @@ class Population:
     def _growth(self, lr: float, s: float, pilot: bool) -> Growth:
         """The state is the velocity v and the slow part q = e − v β / (1 − β) of the error."""
         batches, beta = self.batches, self.cell.momentum
+        # At ηL = 1 exactly, a batch with no open gate would leave a particle with no direction.
+        decay = self.cell.weight_decay * (1 + 1e-12 * (lr * self.cell.weight_decay == 1))
         count = max(64, batches.particles // 10) if pilot else batches.particles
         rng = np.random.default_rng(self.cell.seed)
         slow, velocity = self._first(rng, lr, count), np.zeros((batches.coordinates, count))
@@ -94,6 +96,7 @@ class Population:
             error = slow + beta / (1 - beta) * velocity if beta else slow
             expected = self._expected_square(lr, slow, velocity, error)
             gradient = batches.gradient(error, step)
+            gradient = gradient + decay * error if decay else gradient
             slow = slow - lr / (1 - beta) * gradient
             velocity = beta * velocity + lr * gradient if beta else velocity
             square = _dots(slow, slow) + _dots(velocity, velocity)
@@ -137,6 +140,9 @@ class Population:
         second, fourth = (np.repeat(pair, [1, len(error) - 1]) for pair in moments)
         mean = second[:, None] * error
         mean_square = (fourth + (b - 1) * second**2) / b @ error**2
+        if decay := self.cell.weight_decay:
+            mean_square += decay * _dots(error, 2 * mean + decay * error)
+            mean += decay * error
         rate = lr / (1 - beta)
         square = _dots(slow, slow - 2 * rate * mean) + rate**2 * mean_square
         if beta:

@@ -26,6 +26,12 @@ _SIMULATED = (
     "A Monte Carlo estimate by particles of the root in Kesten's theorem, whose conditions we have "
     "not proved for this recursion."
 )
+_DECAYED = "Weight decay is our own addition to the formula."
+_WIPED = "At ηL = 1 a batch with no open gate sets w to 0, so the Lyapunov exponent is −∞."
+_CLIPPED = (
+    "Clipping leaves no power tail, so there is no α: it bounds the gradient, and far from the "
+    "origin the noise no longer grows with the error."
+)
 _DIVERGES = "The Lyapunov exponent is not negative: the run diverges, and has no stationary law."
 
 
@@ -69,13 +75,19 @@ def check_method(cell: Cell, method: str) -> None:
 
 def predict_cell(cell: Cell, method: str = "auto", with_step_sizes: bool = True) -> Prediction:
     blank = Prediction(cell.task, cell.algorithm, cell.d, cell.b, cell.lr)
+    if cell.clip is not None and TASKS[cell.task].noisy:
+        return replace(blank, **_when_clipped(cell))
     if obstacle := _obstacle(cell):
         return replace(blank, notes=(f"No predicted index: {obstacle}.",))
-    formula = Multiplier(cell.d, cell.b, TASKS[cell.task].gated)
+    formula = Multiplier(cell.d, cell.b, TASKS[cell.task].gated, cell.weight_decay)
     if has_formula(cell) and method != "particles":
-        return replace(blank, **_by_quadrature(cell, formula, with_step_sizes))
-    guess = formula.lr_infinite_variance * (1 - cell.momentum) / 1.4
-    return replace(blank, **_by_particles(cell, guess if with_step_sizes else None))
+        found = _by_quadrature(cell, formula, with_step_sizes)
+    else:
+        guess = formula.lr_infinite_variance * (1 - cell.momentum) / 1.4
+        found = _by_particles(cell, guess if with_step_sizes else None)
+    if formula.gated and cell.lr * cell.weight_decay == 1 and not cell.momentum:
+        found |= {"lyapunov": -math.inf, "lyapunov_error": None, "notes": (*found["notes"], _WIPED)}
+    return replace(blank, **found)
 
 
 def _unknown_rule(cell: Cell) -> bool:
@@ -87,8 +99,8 @@ def _obstacle(cell: Cell) -> str | None:
         return f"the theory needs additive label noise, which task {cell.task} does not have"
     if _unknown_rule(cell):
         return f"the theory does not know algorithm {cell.algorithm}"
-    if cell.optimizer is not None:
-        return "the theory needs a linear recursion, which an optimizer of your own may not give"
+    if cell.uses_optax:
+        return "the theory needs a linear recursion, which an Optax optimizer may not give"
     if cell.inputs != "normal" and cell.b * cell.d > _LARGEST_SAMPLED_BATCH:
         return f"with such inputs, particles take b × d up to {_LARGEST_SAMPLED_BATCH:,}"
     if gated_by_label(cell) and cell.b > _LARGEST_LABEL_GATED_B:
@@ -98,9 +110,19 @@ def _obstacle(cell: Cell) -> str | None:
     return None
 
 
+def _when_clipped(cell: Cell) -> dict[str, Any]:
+    """Far out only the decay counts, which is stable unless it overshoots: ηL > 2(1 + β)."""
+    beta = cell.momentum
+    swing = cell.lr * cell.weight_decay - 1 - beta
+    if cell.uses_optax or swing < 1 + beta:
+        return {"notes": (_CLIPPED,)}
+    growth = (swing + math.sqrt(swing**2 - 4 * beta)) / 2
+    return {"lyapunov": max(math.log(growth), 0.0), "notes": (_CLIPPED, _DIVERGES)}
+
+
 def _by_quadrature(cell: Cell, formula: Multiplier, with_step_sizes: bool) -> dict[str, Any]:
     found: dict[str, Any] = {"method": "quadrature", "lyapunov": float(formula.lyapunov(cell.lr))}
-    notes = [_ARGUED if formula.gated else _PROVED]
+    notes = [_ARGUED if formula.gated else _PROVED] + [_DECAYED] * bool(cell.weight_decay)
     if found["lyapunov"] >= 0:
         notes.append(_DIVERGES)
     elif math.isinf(alpha := formula.index(cell.lr)):

@@ -2,6 +2,7 @@
 
 Far from the origin a step multiplies ‖e‖² by Z = (1 − aX)² + a²XY, with a = η/b, X ~ χ²ₙ and
 Y ~ χ² on d − 1 degrees of freedom. n is b for regression, and Binomial(b, ½) behind a gate.
+Weight decay L puts 1 − ηL in place of the 1.
 """
 
 import math
@@ -16,6 +17,7 @@ LARGEST_INDEX = 1000.0
 _POINTS, _WEIGHTS = special.roots_legendre(8)
 _REACH = 8.5  # χ has a standard deviation under 0.71, whatever its degrees of freedom
 _LOG_NEGLIGIBLE = -70
+_ALL_BUT_ZERO = 1e-16  # for 1 − ηL, so that a batch with no open gate has a logarithm
 _PANEL = 1.5
 _GRADING = _PANEL * 4.0 ** -np.arange(1, 12)
 
@@ -23,16 +25,18 @@ _GRADING = _PANEL * 4.0 ** -np.arange(1, 12)
 class Multiplier:
     """The law of Z at one d and b."""
 
-    def __init__(self, d: int, b: int, gated: bool) -> None:
-        self.d, self.b, self.gated = d, b, gated
+    def __init__(self, d: int, b: int, gated: bool, weight_decay: float = 0.0) -> None:
+        self.d, self.b, self.gated, self.weight_decay = d, b, gated, weight_decay
+        self._open = 0.5 if gated else 1.0  # the share of a batch that takes part
         self._x_rule = cache(self._x_nodes)
         self._y_rule = cache(self._y_nodes)
 
     @property
     def lr_infinite_variance(self) -> float:
         """The η at which E Z = 1, that is α = 2."""
-        d, b = self.d, self.b
-        return 4 * b / (2 * d + b + 3) if self.gated else 2 * b / (d + b + 1)
+        d, b, decay, share = self.d, self.b, self.weight_decay, self._open
+        plain = 4 * b / (2 * d + b + 3) if self.gated else 2 * b / (d + b + 1)
+        return plain * (1 + decay / share) / (1 + plain * decay * (1 + decay / (2 * share)))
 
     def lyapunov(self, lr: float) -> float:
         """h′(0) = E log Z / 2."""
@@ -60,14 +64,16 @@ class Multiplier:
 
     def _slope(self, lr: float, largest: float) -> Callable[[float], float]:
         """A function of s ≤ `largest` with the sign of h(s) − 1, and the value h′(0) at 0."""
-        a = lr / self.b
-        # Z vanishes at X = 1/a, Y = 0, which has weight only where Y can be small.
-        x, log_x_weight = self._x_rule(largest, math.sqrt(1 / a) if self.d < 12 else None)
+        a, lost = lr / self.b, lr * self.weight_decay
+        kept = 1 - lost or _ALL_BUT_ZERO
+        # Z vanishes at aX = 1 − ηL, Y = 0, which has weight only where Y can be small.
+        kink = math.sqrt(max(kept, 0) / a) if self.d < 12 else None
+        x, log_x_weight = self._x_rule(largest, kink)
         y, log_y_weight = self._y_rule(largest)
         ax, log_weight = a * x[:, None], log_x_weight[:, None] + log_y_weight
-        excess = ax * (ax + a * y - 2)
+        excess = ax * (ax + a * y - 2) + lost * (lost + 2 * ax - 2)
         with np.errstate(divide="ignore", invalid="ignore"):
-            log_z = np.where(excess > -0.5, np.log1p(excess), np.log((1 - ax) ** 2 + ax * a * y))
+            log_z = np.where(excess > -0.5, np.log1p(excess), np.log((kept - ax) ** 2 + ax * a * y))
         # At large s most nodes count only through their power of Z, which is cheaper to sum.
         common = log_weight > _LOG_NEGLIGIBLE
         rare = ~common & (log_weight + largest / 2 * np.maximum(log_z, 0) > _LOG_NEGLIGIBLE)
@@ -76,7 +82,8 @@ class Multiplier:
         weight = np.exp(log_weight)
 
         # At large d, h − 1 is 10⁻¹⁸ and lost in the sum of its linear part, which is known exactly.
-        mean_excess = lr * (1 if self.gated else 2) * (lr / self.lr_infinite_variance - 1)
+        curvature = self._open + self.weight_decay
+        mean_excess = lr * 2 * curvature * (lr / self.lr_infinite_variance - 1)
         if abs(mean_excess) > 0.5:
             excess, mean_excess = np.zeros_like(excess), 0.0
 
@@ -108,7 +115,10 @@ class Multiplier:
         high = math.sqrt(min(2 * (n.max() + 2 * largest), n.max() + 8 * largest)) + _REACH
         u, weight = _panels(low, high, kink, near_zero=5)
         log_density = special.logsumexp(log_p[:, None] + _log_chi_density(u, n[:, None]), axis=0)
-        return u**2, log_density + np.log(weight)  # n = 0 gives Z = 1, and adds nothing to h − 1
+        x, log_weight = u**2, log_density + np.log(weight)
+        if self.gated and self.weight_decay:  # otherwise n = 0 gives Z = 1, and adds nothing
+            return np.append(x, 0.0), np.append(log_weight, -b * math.log(2))
+        return x, log_weight
 
     def _y_nodes(self, largest: float) -> tuple[np.ndarray, np.ndarray]:
         freedom = self.d - 1

@@ -14,7 +14,7 @@ import xarray as xr
 import relutail
 from relutail.gate import tasks
 from relutail.gate.options import Cell
-from relutail.gate.sweeps import AXES
+from relutail.gate.sweeps import AXES, Sweep
 from relutail.options import older_values, options_of
 
 pytestmark = [
@@ -154,3 +154,25 @@ def test_a_type_checker_sees_the_keywords(tmp_path):
     errors = {line.split(":")[1] for line in said.splitlines() if ": error:" in line}
     assert errors == {"3", "4", "5", "7"}, said
     assert "xarray.core.dataset.Dataset" in said
+
+
+@pytest.mark.slow
+def test_a_sweep_holds_no_clipping_and_plain_steps_beside_the_others(command):
+    line = "sweep --task noisy --d 3 --b 2 --replicas 16 --steps 12 --out k --json --optimizer"
+    first = command(f"{line} none,adam --clip none").document["rows"]
+    more = command(f"{line} none,sgd,adam --clip none,0.5")
+    assert "cells already saved: 2" in more.err
+    rows = {(row["optimizer"], row["clip"]): row for row in more.document["rows"]}
+    assert [rows[row["optimizer"], None]["alpha"] for row in first] == [r["alpha"] for r in first]
+    assert rows["none", None]["alpha"] == rows["sgd", None]["alpha"] != rows["sgd", 0.5]["alpha"]
+    assert [rows[name, 0.5]["engine"] for name in ("sgd", "adam")] == ["reduced", "direct"]
+    assert "cells already saved: 6" in command(f"{line} none,adam --clip 0.5,none").err
+    assert relutail.load("k").sizes["optimizer"] == 3
+
+
+def test_a_function_cannot_pass_for_the_optax_optimiser_of_its_name():
+    def adam(lr):
+        return optax.sgd(lr)
+
+    sweep = Sweep({"optimizer": [adam, optax.lion, "adam"]})
+    assert [sweep.settings(cell)["optimizer"] for cell in sweep.cells] == ["adam 1", "lion", "adam"]

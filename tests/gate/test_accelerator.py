@@ -51,11 +51,12 @@ def test_every_task_and_rule_on_each_engine(engine, task, algorithm):
         {"optimizer": optax.adam},
         {"algorithm": "linear-update", "theta": 0.5},
         {"b": 1100},
+        {"clip": 0.5, "weight_decay": 0.3},
     ],
     ids=lambda options: next(iter(options)),
 )
 def test_the_other_options(options):
-    assert_same_numbers([make_cell(d=4, seed=seed, **SIZE | options) for seed in (0, 1)])
+    assert_same_numbers([make_cell(seed=seed, **{"d": 4} | SIZE | options) for seed in (0, 1)])
 
 
 def test_a_call_whose_attempts_run_out_is_repeated_with_more(monkeypatch):

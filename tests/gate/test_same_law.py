@@ -68,6 +68,73 @@ def test_direct_engine(options):
     assert_same_law([short_cell(engine="direct", **options)])
 
 
+def slow(options):
+    return pytest.param(options, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"b": 3, "task": "noisy", "clip": 1.2, "weight_decay": 0.3},
+        slow({"b": 2, "task": "regression", "clip": 2, "weight_decay": 0.3}),
+        slow({"b": 19, "clip": 0.5}),
+        slow({"b": 19, "weight_decay": 0.4, "start": "independent"}),
+        slow({"b": 4, "algorithm": "linear-update", "clip": 0.7, "weight_decay": 0.2}),
+        slow({"b": 3, "task": "mixture", "clip": 1.5, "weight_decay": 1}),
+    ],
+    ids=str,
+)
+def test_clipping_and_decay_on_the_reduced_engine(options, quick_compilation):
+    dimensions = (1, 2, 3, 4, 5, 17) if options["b"] < 10 else (2, 7)
+    assert_same_law([short_cell(d, engine="reduced", **options) for d in dimensions])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"d": 3, "b": 2, "task": "noisy", "momentum": 0.5, "lr": 0.2},
+        {"d": 3, "b": 2, "task": "noisy", "optimizer": "adam", "lr": 0.2},
+        slow({"d": 1, "b": 2, "task": "noisy", "optimizer": "adam", "lr": 0.2}),
+        slow({"d": 1, "b": 2, "task": "noisy"}),
+        slow({"d": 4, "b": 3, "algorithm": "linear-update"}),
+        slow({"d": 3, "b": 1, "task": "mixture"}),
+    ],
+    ids=str,
+)
+def test_clipping_and_decay_on_the_direct_engine(options, quick_compilation):
+    assert_same_law([short_cell(engine="direct", clip=0.8, weight_decay=0.3, **options)])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ["reduced", "direct"])
+def test_clipping_and_decay_hold_beyond_float32s_range(engine):
+    size = {"d": 3, "b": 8, "replicas": 16, "steps": 1000, "engine": engine}
+    shrinking = [make_cell(lr=0.5, clip=clip, **size) for clip in (None, 1e9)]
+    plain, clipped = run(shrinking)
+    assert plain.log_norm[:, -1].max() < np.log(1e-60)
+    np.testing.assert_allclose(clipped.log_norm, plain.log_norm, atol=0.02)
+
+    # Beside so large an error a clipped gradient is nothing, and each step multiplies it by 1 − ηL.
+    (growing,) = run([make_cell(lr=0.5, clip=1, weight_decay=8, **size)])
+    rates = np.diff(growing.log_norm[:, 10:]) / np.diff(growing.steps[10:])
+    np.testing.assert_allclose(rates, np.log(3), rtol=1e-3)
+
+
+@pytest.mark.parametrize("engine", [slow("reduced"), "direct"])
+def test_faint_noise_frees_a_weight_of_the_wrong_sign_when_it_should(engine):
+    """The weight must first decay to the noise, far below float32's resolution of the teacher.
+    About half have by the last step."""
+    size = {"d": 1, "b": 4, "lr": 0.2, "replicas": REPLICAS, "steps": 210, "window": 1}
+    cell = make_cell(task="noisy", noise=1e-9, engine=engine, **size)
+    (replicas,) = run([cell], with_samples=True)
+    raw = replicas.raw
+    stuck = np.mean(replicas.log_norm[:, -1] > np.log(0.9 * abs(raw["teacher"][:, 0])))
+    last = plain_recursion(cell, raw["start"], raw["teacher"])[1]
+    expected = np.mean(abs(last) > 0.9 * abs(raw["teacher"]))
+    assert 0.1 < expected < 0.4
+    assert abs(stuck - expected) < 4 * np.sqrt(2 * expected * (1 - expected) / REPLICAS)
+
+
 @pytest.mark.parametrize("engine", ["reduced", "direct"])
 def test_a_weight_of_the_wrong_sign_escapes_in_one_dimension(engine):
     """It first decays far below float32's resolution of the teacher."""

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from relutail.gate.engines import draws, scaling
+from relutail.gate import optimizers
+from relutail.gate.engines import draws, line, scaling
 from relutail.gate.engines.clock import Clock
 from relutail.gate.engines.draws import Stream
 from relutail.gate.engines.program import Program, program_of
@@ -26,19 +27,22 @@ class State(NamedTuple):
     total_exponent: Any
     axis: Any  # (d,)
     optimizer: Any
+    low: Any = None  # (1,), of the error: see `line`
 
 
 def initial(cell: Cell, origins: Origins) -> State:
     error, exponent = scaling.split(origins.start - origins.teacher, cell.noise)
     program = program_of(cell)
-    weights = origins.start.astype(np.float32 if cell.optimizer is None else np.float64)
+    weights = origins.start.astype(np.float64 if cell.uses_optax else np.float32)
+    optimizer = _optimizer(program, cell.lr, cell.momentum)
     return State(
         error,
         exponent,
         np.zeros_like(error),
         np.full_like(exponent, scaling.NOTHING_YET),
         origins.axis.astype(np.float32),
-        jax.vmap(_optimizer(program, cell.lr, cell.momentum).init)(weights),
+        optimizers.first_memory(optimizer, weights, cell.seed, origins.rows),
+        np.zeros_like(error) if program.keeps_low_part else None,
     )
 
 
@@ -69,7 +73,12 @@ def gradient(
     program: Program, p: Parameters, state: State, x: Array, label_noise: Array, heads: Array
 ) -> Array:
     """(1/b) Σ r x over the batch x of shape (b, d), in the error's units."""
-    seen = Seen(jnp.dot(x, state.axis), jnp.dot(x, state.error), label_noise, heads)
+    error = state.error
+    if state.low is not None:
+        along, low = state.axis * error, state.axis * state.low
+        p, along = line.without_cancellation(p, along, low, scaling.unit(state.exponent))
+        error = state.axis * along
+    seen = Seen(jnp.dot(x, state.axis), jnp.dot(x, error), label_noise, heads)
     r = residual(program.task, program.rule, seen, p, scaling.unit(state.exponent))
     return jnp.dot(r, x) / len(x)
 
@@ -113,15 +122,27 @@ def _descend(
     optimizer = _optimizer(program, p.lr, p.momentum)
     if program.optimizer is None:
         # SGD and momentum are linear, so they can work in the error's units.
+        if program.clips:
+            slope = _clipped(slope, scaling.in_units(p.clip, state.exponent))
+        if program.decays:
+            weights = scaling.in_units(p.teacher_norm, state.exponent) * state.axis + state.error
+            slope += p.weight_decay * (weights if state.low is None else weights + state.low)
         change, memory = optimizer.update(slope, state.optimizer)
     else:
         # Other optimisers must see the true gradient and weights, which need float64's range.
         scale = jnp.exp2(state.exponent.astype(jnp.float64))
+        if state.low is not None:  # exp2 is not exact, and here the sum below cancels
+            scale = jnp.ldexp(jnp.float64(1), state.exponent)
         weights = (p.teacher_norm * state.axis) + scale * state.error
-        change, memory = optimizer.update(scale * slope, state.optimizer, weights)
+        weights = weights if state.low is None else weights + scale * state.low
+        slope = _clipped(scale * slope, p.clip) if program.clips else scale * slope
+        slope = slope + p.weight_decay * weights if program.decays else slope
+        change, memory = optimizers.update(optimizer, slope, state.optimizer, weights)
         change = (change / scale).astype(jnp.float32)
 
-    error = state.error + change
+    error, low = state.error + change, state.low
+    if low is not None:
+        error, low = line.add(state.error, low, change)
     if program.d == 1:
         old, new = state.axis * state.error, state.axis * error
         error = state.axis * scaling.unstuck(program.task, p, old, new, state.exponent)
@@ -132,12 +153,16 @@ def _descend(
     if program.optimizer is None:
         memory = jax.tree.map(lambda velocity: velocity * shrink, memory)
     total = scaling.accumulate(state.total, state.total_exponent, error, exponent, averaging)
-    return State(error, exponent, *total, state.axis, memory)
+    return State(error, exponent, *total, state.axis, memory, None if low is None else low * shrink)
+
+
+def _clipped(slope: Array, bound: Array) -> Array:
+    return slope * scaling.clipping(jnp.sqrt(jnp.dot(slope, slope)), bound)
 
 
 def _optimizer(program: Program, lr: Array | float, momentum: Array | float) -> Any:
     if program.optimizer is not None:
-        return program.optimizer(lr) if callable(program.optimizer) else program.optimizer
+        return optimizers.build(program.optimizer, program.fixed_lr or lr)
     import optax  # slow to import, and the reduced engine needs none of it
 
     return optax.sgd(lr, momentum=momentum if program.has_momentum else None)

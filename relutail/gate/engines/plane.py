@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from relutail.gate.engines import draws
+from relutail.gate.engines import draws, line
 from relutail.gate.engines.draws import Stream
 from relutail.gate.engines.program import SHARED_SMALL_BATCH, SMALL_BATCH, Form, Program
 from relutail.gate.tasks import Parameters, Seen, residual
@@ -29,6 +29,7 @@ class Error(NamedTuple):
     along: Array
     across: Array
     unit: Array  # what 1 comes to in its units
+    low: Array | None = None  # of `along`: see `line`
 
 
 class Batch(NamedTuple):
@@ -91,6 +92,9 @@ def residuals(
     """r of each example, numbered `index`; 0 for those past the end of a replica's batch."""
     task, (heads, x_along, x_across, _) = program.task, _inputs(program, p, batch, index, examples)
     noise = 0.0 if examples.label_noise is None else examples.label_noise
+    if error.low is not None:
+        p, along = line.without_cancellation(p, error.along, error.low, error.unit)
+        error = error._replace(along=along)
     seen = Seen(x_along, error.along * x_along + error.across * x_across, noise, heads)
     if program.skips_shut_gates:
         # Mirroring the examples whose gate is shut gives the law of x, given an open gate. The

@@ -5,6 +5,7 @@ from enum import Enum, auto
 from typing import Any
 
 from relutail.devices import on_accelerator
+from relutail.gate import optimizers
 from relutail.gate.inputs import Sampler
 from relutail.gate.options import Cell
 from relutail.gate.tasks import RULES, TASKS, Rule, Task
@@ -40,6 +41,10 @@ class Program:
     optimizer: Any
     accelerator: bool
     attempts: int | None  # at each χ² draw; None for as many as it takes
+    clips: bool = False
+    decays: bool = False
+    fixed_lr: float | None = None  # for an optimiser that cannot take lr as data
+    keeps_low_part: bool = False  # of the error: see `line`
 
     @property
     def tile(self) -> int:
@@ -62,17 +67,23 @@ def program_of(cell: Cell) -> Program:
         b = least * _power_of_two_from(-(-b // least))
     elif form is Form.WHOLE:
         b = max(b, SHARED_SMALL_BATCH)
+    task, rule = TASKS[cell.task], RULES[cell.algorithm]
+    fixes_lr = cell.uses_optax and not optimizers.takes_lr_as_data(cell.optimizer, cell.d)
     return Program(
         form=form,
-        task=TASKS[cell.task],
-        rule=RULES[cell.algorithm],
+        task=task,
+        rule=rule,
         b=b,
         d=cell.d if form is Form.DIRECT else 0,
         inputs=cell.inputs,
         has_momentum=cell.momentum > 0,
-        optimizer=cell.optimizer,
+        optimizer=cell.optimizer if cell.uses_optax else None,
         accelerator=accelerator,
         attempts=_FIRST_ATTEMPTS if accelerator else None,
+        clips=cell.clip is not None,
+        decays=cell.weight_decay > 0,
+        fixed_lr=cell.lr if fixes_lr else None,
+        keeps_low_part=cell.d == 1 and task.noisy and task.gated and rule.gate == "prediction",
     )
 
 

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from relutail.gate.engines import plane, scaling
-from relutail.gate.engines.program import Program
+from relutail.gate.engines import line, plane, scaling
+from relutail.gate.engines.program import Program, program_of
 from relutail.gate.options import Cell
 from relutail.gate.origins import Origins
 from relutail.gate.tasks import Parameters
@@ -25,6 +25,7 @@ class State(NamedTuple):
     exponent: Any
     total: tuple[Any, ...]  # four coordinates of the window's sum, times 2^total_exponent
     total_exponent: Any
+    low: Any = None  # of the error's first coordinate: see `line`
 
 
 class Outside(NamedTuple):
@@ -39,14 +40,15 @@ def initial(cell: Cell, origins: Origins) -> State:
     error = np.stack([along - origins.teacher_norm, _norms(rest), np.zeros_like(along)], axis=1)
     error, exponent = scaling.split(error, cell.noise)
     empty = np.zeros((4, len(error)), np.float32)
+    low = np.zeros(len(error), np.float32) if program_of(cell).keeps_low_part else None
     return State(
-        tuple(error.T), exponent, tuple(empty), np.full_like(exponent, scaling.NOTHING_YET)
+        tuple(error.T), exponent, tuple(empty), np.full_like(exponent, scaling.NOTHING_YET), low
     )
 
 
 def in_plane(state: State) -> plane.Error:
     e1, e2, e3 = state.error
-    return plane.Error(e1, jnp.sqrt(e2**2 + e3**2), scaling.unit(state.exponent))
+    return plane.Error(e1, jnp.sqrt(e2**2 + e3**2), scaling.unit(state.exponent), state.low)
 
 
 def observe(state: State) -> tuple[Array, Array]:
@@ -90,12 +92,20 @@ def move(
     """A step, given its batch's sums."""
     (old1, old2, old3), across = state.error, in_plane(state).across
     rate = p.lr / p.b
+    if program.clips:
+        bound = scaling.in_units(p.clip, state.exponent)
+        rate = rate * scaling.clipping(_norm_of_sum(p, sums, outside) / p.b, bound)
     kick = rate * jnp.sqrt(sums.variance)
     inward = jnp.where(p.d >= 2, rate * sums.in_plane.imag, 0)
     sideways = jnp.where(p.d >= 3, kick * outside.kept.real, 0)
     inverse = jnp.where(across > 0, 1 / across, 0)
     cosine, sine = jnp.where(across > 0, old2 * inverse, 1), old3 * inverse
-    e1 = old1 - rate * sums.in_plane.real
+    forward, low = rate * sums.in_plane.real, state.low
+    if program.decays:
+        weight = scaling.in_units(p.teacher_norm, state.exponent) + old1
+        forward += p.lr * p.weight_decay * (weight if low is None else weight + low)
+        inward += p.lr * p.weight_decay * across  # the teacher has no part across the axis
+    e1, low = (old1 - forward, None) if low is None else line.add(old1, low, -forward)
     e1 = scaling.unstuck(program.task, p, old1, e1, state.exponent)
     e2 = old2 - (inward * cosine - sideways * sine)
     e3 = old3 - (inward * sine + sideways * cosine)
@@ -107,6 +117,7 @@ def move(
     rise = scaling.rescaling(program.task, p, largest, state.exponent)
     error = tuple(e * scaling.power_of_two(-rise) for e in (e1, e2, length))
     exponent = state.exponent + rise
+    low = None if low is None else low * scaling.power_of_two(-rise)
 
     def add_to_total() -> tuple[tuple[Array, ...], Array]:
         # The frame has turned, so that the error lies along coordinate 3 again.
@@ -123,8 +134,17 @@ def move(
         return tuple(s for s, _ in added_up), added_up[0][1]
 
     if program.accelerator:  # where a branch would stop the host
-        return State(error, exponent, *add_to_total())
-    return State(error, exponent, *lax.cond(averaging, add_to_total, lambda: state[2:]))
+        total, total_exponent = add_to_total()
+    else:
+        total, total_exponent = lax.cond(averaging, add_to_total, lambda: state[2:4])
+    return State(error, exponent, total, total_exponent, low)
+
+
+def _norm_of_sum(p: Parameters, sums: plane.Sums, outside: Outside) -> Array:
+    """‖Σ r x‖, over as many of the coordinates as there are."""
+    kept = jnp.where(p.d >= 3, outside.kept.real, 0), jnp.where(p.d >= 4, outside.kept.imag, 0)
+    square = sums.in_plane.real**2 + jnp.where(p.d >= 2, sums.in_plane.imag, 0) ** 2
+    return jnp.sqrt(square + sums.variance * (kept[0] ** 2 + kept[1] ** 2 + outside.others))
 
 
 def _split_start(origins: Origins) -> tuple[np.ndarray, np.ndarray]:

@@ -22,6 +22,17 @@ def unit(exponent: Array) -> Array:
     return power_of_two(-exponent, limit=60)
 
 
+def clipping(norm: Array, bound: Array) -> Array:
+    """The factor that brings a gradient of this `norm` within `bound`."""
+    return jnp.where(norm > bound, bound / norm, 1)
+
+
+def in_units(size: Array, exponent: Array) -> Array:
+    """`size` in the error's units. Where that leaves float32's range, it dwarfs the error or is
+    lost beside it."""
+    return size * power_of_two(-exponent)
+
+
 def rescaling(task: Task, p: Parameters, size: Array, exponent: Array) -> Array:
     """The rise in `exponent` that brings an error of this `size` into [1, 2), or less far where
     the labels would then be too large to square."""

@@ -58,6 +58,10 @@ def stretch(program: Program, shape: Shape, mesh: Mesh) -> jax.stages.Wrapped:
         take_stride = partial(in_turn.take_stride, program)
 
     def advance(p: Parameters, state: Any, clock: Clock) -> tuple[Any, Array, Array]:
+        # A loop would carry even the numbers that it never reads.
+        unread = {"clip": not program.clips, "weight_decay": not program.decays}
+        p = Parameters(**{name: leaf for name, leaf in vars(p).items() if not unread.get(name)})
+
         def record(place: Array, carry: tuple[Any, Array, Array]) -> tuple[Any, Array, Array]:
             state, history, ran_out = carry
             numbers = clock.first + place * shape.stride + jnp.arange(shape.stride)

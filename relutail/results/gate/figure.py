@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 _SYMBOLS = {"lr": "η"}
 _NAMES = {"d": "dimension d", "b": "batch size b", "lr": "step size η", "noise": "label noise σ"}
+_NAMES |= {"clip": "clipped at norm", "weight_decay": "weight decay"}
 _CURVES = {
     "log10_error": "log10 of the median error",
     "regression_risk": "regression risk",
@@ -190,7 +191,8 @@ class _Sweep:
             log_axis(ax, "y")
 
     def _line_of(self, record: Record) -> str:
-        return ", ".join(_setting(name, record) for name in self._others)
+        label = ", ".join(_setting(name, record) for name in self._others)
+        return f"algorithm {label}" if self.x == "optimizer" else label  # either may be sgd
 
     def _styled(self) -> list[tuple[str, list[Record], dict[str, Any]]]:
         """A few lines take the axes' next colours. Many take shades, in the sweep's order."""

@@ -1,0 +1,150 @@
+"""Optax optimisers: by name, as an object, or as a function of the step size.
+
+Optax is slow to import and the reduced engine needs none of it, so it is imported where it is used.
+"""
+
+import inspect
+from collections.abc import Callable
+from functools import cache, lru_cache, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from relutail import checks, devices
+from relutail.checks import InputError
+
+WANTED = "an Optax optimiser, its name, or a function of lr that makes one"
+_LOSS_ARGUMENTS = "'value'", "value_fn", "obj_fn", "grad_fn", "loss value", "loss function"
+_NEEDS_THE_LOSS = (
+    "needs the loss itself, as line searches and Polyak's step do, and is given only gradients "
+    "here. Choose another, such as adam; L-BFGS runs without its line search, as "
+    "optimizer=lambda lr: optax.lbfgs(lr, linesearch=None)."
+)
+
+
+@cache
+def named() -> dict[str, Callable]:
+    """The optimisers that Optax exports, each a function of the step size."""
+    import optax
+
+    return {
+        name: made
+        for name, made in sorted(vars(optax).items())
+        if getattr(getattr(made, "func", made), "__module__", None) == optax.sgd.__module__
+    }
+
+
+def check_name(option: str, name: str) -> str:
+    if name not in named():
+        raise InputError(
+            f"{option} must be an Optax optimiser's name, not {name!r}."
+            f"{checks.suggest(name, named())} The names are {', '.join(named())}."
+        )
+    return name
+
+
+def is_ready_made(optimizer: Any) -> bool:
+    """Whether it came with its own step size."""
+    return not (optimizer is None or isinstance(optimizer, str) or callable(optimizer))
+
+
+def build(optimizer: Any, lr: Any) -> Any:
+    if isinstance(optimizer, str):
+        optimizer = named()[optimizer]
+        if "key" in inspect.signature(optimizer).parameters:
+            optimizer = partial(optimizer, key=0)  # `first_memory` makes each replica's from it
+    return optimizer(lr) if callable(optimizer) else optimizer
+
+
+def check_runs(optimizer: Any, lr: float, d: int) -> None:
+    """Refuse now what could not take a step."""
+    label = optimizer if isinstance(optimizer, str) else getattr(optimizer, "__name__", "")
+    subject = f"The optimizer {label}" if label.isidentifier() else "This optimizer"
+    try:
+        if takes_lr_as_data(optimizer, d):
+            return
+        _trace_a_step(optimizer, d, lr)
+    except InputError:
+        raise
+    except Exception as error:  # the user's code may fail in any way
+        cause = next(iter(str(error).splitlines()), type(error).__name__).rstrip(".")
+        if any(word in cause for word in _LOSS_ARGUMENTS):
+            raise InputError(f"{subject} {_NEEDS_THE_LOSS}") from error
+        raise InputError(
+            f"{subject} cannot take a step ({cause}). Give one that needs only a vector of weights "
+            "and its gradient; set its other arguments in a function of lr, such as "
+            "optimizer=lambda lr: optax.adam(lr, b1=0.5)."
+        ) from error
+
+
+@lru_cache(maxsize=256)
+def takes_lr_as_data(optimizer: Any, d: int) -> bool:
+    """Whether one program can serve every step size. Some schedules must see the number."""
+    try:
+        _trace_a_step(optimizer, d, None)
+    except Exception:  # `check_runs` tells any fault that remains once lr is a number
+        return False
+    return True
+
+
+def first_memory(made: Any, weights: np.ndarray, seed: int, rows: slice) -> Any:
+    """The state of the optimiser `made` for these `rows` of replicas, as plain arrays.
+
+    A random key in it becomes each replica's own, or all would add the same noise.
+    """
+
+    def one_replica(weights: Any, replica: Any) -> Any:
+        def own(path: tuple, leaf: Any) -> Any:
+            raw = jnp.shape(leaf) == (2,) and leaf.dtype == np.uint32
+            if _is_key(leaf) or (raw and "key" in jax.tree_util.keystr(path)):
+                return jax.random.fold_in(jax.random.fold_in(leaf, np.uint32(seed)), replica)
+            return leaf
+
+        return _without_keys(jax.tree_util.tree_map_with_path(own, made.init(weights)))
+
+    return jax.vmap(one_replica)(weights, np.arange(rows.start, rows.stop, dtype=np.uint32))
+
+
+def update(made: Any, gradient: jax.Array, memory: Any, weights: jax.Array) -> tuple[Any, Any]:
+    """`made.update`, on a state of plain arrays whose types it keeps."""
+
+    def with_key(like: Any, leaf: jax.Array) -> jax.Array:
+        if not _is_key(like):
+            return leaf
+        return jax.random.wrap_key_data(leaf, impl=jax.random.key_impl(like))
+
+    state = jax.tree.map(with_key, made.init(weights), memory)
+    change, state = made.update(gradient, state, weights)
+    return change, jax.tree.map(
+        lambda new, old: jnp.asarray(new, old.dtype), _without_keys(state), memory
+    )
+
+
+def _trace_a_step(optimizer: Any, d: int, lr: float | None) -> None:
+    """With no `lr`, as the compiled program would take it."""
+
+    def step(weights: jax.Array, traced_lr: jax.Array) -> None:
+        made = build(optimizer, traced_lr if lr is None else lr)
+        if not (hasattr(made, "init") and hasattr(made, "update")):
+            raise InputError(f"optimizer must be {WANTED}.")
+        memory = jax.tree.map(jnp.asarray, _without_keys(made.init(weights)))
+        change, after = update(made, weights, memory, weights)
+        shapes = [[leaf.shape for leaf in jax.tree.leaves(state)] for state in (memory, after)]
+        if jnp.shape(change) != weights.shape or shapes[0] != shapes[1]:
+            raise ValueError("it changes the shape of the gradient or of its own state")
+
+    devices.start()
+    with devices.own_settings(x64=True):
+        jax.eval_shape(
+            step, jax.ShapeDtypeStruct((d,), np.float64), jax.ShapeDtypeStruct((), np.float32)
+        )
+
+
+def _is_key(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _without_keys(state: Any) -> Any:
+    return jax.tree.map(lambda leaf: jax.random.key_data(leaf) if _is_key(leaf) else leaf, state)
