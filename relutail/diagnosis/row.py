@@ -7,25 +7,26 @@ from typing import Any
 import numpy as np
 
 from relutail.diagnosis.curves import curves
-from relutail.diagnosis.tail import Tail, find_tail
+from relutail.diagnosis.divergence import strays
+from relutail.diagnosis.tail import Tail, find_tail, has_settled
+from relutail.gate.optimizers import is_ready_made
+from relutail.gate.options import Cell
 from relutail.gate.replicas import Replicas
-from relutail.gate.tasks import TASKS
+from relutail.gate.tasks import RULES, TASKS
 from relutail.notes import Note
 from relutail.tails.block_sum import BlockSum, block_sum
 from relutail.theory.prediction import Prediction, predict_cell
 
-_DIVERGED_GROWTH = 1e6
 _MOST_DIVERGED = 0.01
 _FINEST_LR = 1e-5
+_CHANCE_DRIFT = 11  # replicas × drift passes this once in 1,000 with no mean, and less at d > 1
 
 
 def diagnose(replicas: Replicas) -> tuple[dict[str, Any], list[Note], dict[str, np.ndarray]]:
     """The cell's fields, its notes, and its convergence curves."""
     cell, curve = replicas.cell, curves(replicas)
-    first, last = replicas.log_norm[:, 0], replicas.log_norm[:, -1]
-    limit = math.log(_DIVERGED_GROWTH) + np.maximum(first, math.log(max(cell.noise, 1)))
-    diverged = int(np.count_nonzero(~(last <= limit)))
     theory = predict_cell(cell, with_step_sizes=False)
+    diverged, far_out = strays(replicas, theory)
 
     values: dict[str, Any] = {name: curve[name][-1] for name in curve.keys() - {"step"}}
     values |= {"engine": cell.engine, "diverged": diverged, "alpha_theory": theory.alpha}
@@ -36,12 +37,13 @@ def diagnose(replicas: Replicas) -> tuple[dict[str, Any], list[Note], dict[str, 
         paper, (tail, warnings) = _paper_estimate(replicas), find_tail(replicas, theory)
         values |= asdict(paper) | tail._asdict()
         warnings += _run_warnings(replicas, curve, diverged)
-        notes = [Note(text, "warning") for text in warnings] + list(map(Note, _remarks(paper)))
+        remarks = _remarks(paper, cell) + _run_remarks(cell, far_out)
+        notes = [Note(text, "warning") for text in warnings] + list(map(Note, remarks))
     if not TASKS[cell.task].has_teacher:
         notes.append(Note("The mixture has no teacher, so log10_error is null.", "absent"))
     if not TASKS[cell.task].gated and cell.algorithm != "sgd":
         notes.append(Note("Regression has no gate, so every algorithm is plain SGD."))
-    if cell.optimizer is not None and not callable(cell.optimizer):
+    if is_ready_made(cell.optimizer):
         notes.append(Note("The optimizer came with its own step size, so lr was not used."))
     return values, notes + _theory_notes(theory), curve
 
@@ -54,12 +56,14 @@ def _paper_estimate(replicas: Replicas) -> BlockSum:
     return block_sum(average, min(cell.k1, len(average) // 2), seed=cell.seed, log_scale=scale)
 
 
-def _remarks(paper: BlockSum) -> list[str]:
+def _remarks(paper: BlockSum, cell: Cell) -> list[str]:
     if math.isnan(paper.alpha):
         return [
             "The block sums give no α: a replica's error is exactly 0, or the sums do not grow."
         ]
     if not (paper.alpha_centred > paper.alpha + 0.05 and paper.alpha_centred > paper.alpha_high):
+        return []
+    if not _has_a_mean(paper, cell):
         return []
     if paper.alpha_centred > 1.9:
         return [
@@ -67,6 +71,32 @@ def _remarks(paper: BlockSum) -> list[str]:
             "α is about 2, as for a Gaussian."
         ]
     return ["Drift explains part of this α: the replicas share a mean, and without it α is higher."]
+
+
+def _has_a_mean(paper: BlockSum, cell: Cell) -> bool:
+    """Centring also lifts the α of a heavy tail with no mean: it shifts every replica by a share
+    of the largest. So the drift must be beyond chance, or explain half the rise in a Gaussian."""
+    if cell.replicas * paper.drift > _CHANCE_DRIFT:
+        return True
+    excess = max(paper.drift - 1 / cell.replicas, 0)
+    explained = math.log1p((cell.k1 - 1) * excess) / (2 * math.log(cell.k1))
+    return explained > (1 / paper.alpha - 1 / paper.alpha_centred) / 2
+
+
+def _run_remarks(cell: Cell, far_out: int) -> list[str]:
+    remarks = []
+    if far_out:
+        remarks.append(
+            f"{far_out:,} of {cell.replicas:,} replicas ended over a million times further out "
+            "than they began. This run has a stationary law with a very heavy tail: they will "
+            "come back, and they stay in the sample."
+        )
+    if cell.weight_decay and TASKS[cell.task].has_teacher:
+        remarks.append(
+            "Weight decay holds the weights short of the teacher. The error is still w − w*, so "
+            "it and the block-sum α include that offset."
+        )
+    return remarks
 
 
 def _run_warnings(replicas: Replicas, curve: dict[str, np.ndarray], diverged: int) -> list[str]:
@@ -86,11 +116,24 @@ def _run_warnings(replicas: Replicas, curve: dict[str, np.ndarray], diverged: in
         earlier = risk[np.searchsorted(curve["step"], 0.75 * cell.steps) - 1]
         if earlier > 1.05 * risk[-1]:
             warnings.append("The run has not converged: its risk is still falling. Raise steps.")
-    elif not TASKS[cell.task].noisy and curve["log10_error"][-1] > curve["log10_error"][0] - 2:
+    elif TASKS[cell.task].noisy:
+        pass  # `find_tail` tests it for stationarity
+    elif cell.weight_decay:  # which keeps the error from 0
+        if not has_settled(replicas):
+            warnings.append("The run has not converged: its error is still moving. Raise steps.")
+    elif curve["log10_error"][-1] > curve["log10_error"][0] - 2:
         warnings.append("The run has not converged: its error is above 1% of the first.")
-    if cell.optimizer is not None and np.min(replicas.log_norm[:, -1]) < -340:
+    if cell.uses_optax and np.min(replicas.log_norm[:, -1]) < -340:
         warnings.append("The error is below 1e-148, where an optimizer's float64 may underflow.")
-    if cell.lr < _FINEST_LR:
+    wipes = cell.lr * cell.weight_decay == 1 and not (cell.momentum or cell.uses_optax)
+    if wipes and TASKS[cell.task].gated and RULES[cell.algorithm].gate == "prediction":
+        warnings.append(
+            "At lr × weight_decay = 1 a batch with no open gate sets w to 0, which SGD can leave "
+            "only by round-off. Change either."
+        )
+    # A clipped step is a smaller share of a large error.
+    clipped = math.log(cell.clip or math.inf) - float(np.median(replicas.log_norm[:, 0]))
+    if cell.lr * (1 if cell.uses_optax else math.exp(min(clipped, 0))) < _FINEST_LR:
         warnings.append("Steps this small are near float32's resolution, and round-off may show.")
     return warnings
 

@@ -1,6 +1,7 @@
 """Whether a cell's iterates have a power tail, and its index."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -13,10 +14,12 @@ from relutail.tails.fit import Z95
 from relutail.theory import onset
 from relutail.theory.prediction import Prediction
 
-_BURN_IN = 0.25  # of the run
+_BURN_IN, _LONGEST_BURN_IN = 0.25, 0.5  # of the run
 _MOST_BIAS, _MOST_ERROR = 0.10, 0.15
-_TREND_SCORE = 4.0
+TREND_SCORE = 4.0
 _LIGHT = 10.0  # a predicted index from which no sample of ours would show the tail
+_STEEPENING = 1.7  # of Hill's index from the body out; up to the plateau at d = 100 it is 1.4
+_FAR_TAIL = "Use --far-tail (in Python, far_tail=True)"
 
 
 class Tail(NamedTuple):
@@ -27,19 +30,48 @@ class Tail(NamedTuple):
     alpha_tail_high: float | None = None
 
 
+_TOO_NEAR = Tail("inconclusive", "The late iterates do not reach far enough to tell.")
+_CLIPPED = Tail(
+    "no-power-law",
+    "Clipping bounds the gradient, so there is no power tail: whatever looks like one ends where "
+    "the gradients reach the bound.",
+)
+
+
 def find_tail(replicas: Replicas, theory: Prediction) -> tuple[Tail, list[str]]:
     """The tail, and any warnings."""
     log_norm = replicas.log_norm[np.isfinite(replicas.log_norm[:, -1])]
-    if TASKS[replicas.cell.task].noisy:
+    cell = replicas.cell
+    if TASKS[cell.task].noisy:
         return _stationary(replicas, log_norm, theory)
+    if cell.clip is not None:
+        return _CLIPPED, []
     tail = _of_last_iterates(log_norm)
-    if tail.verdict == "power-law" and replicas.cell.task == "realizable":
-        reason = (
-            "The last errors are spread widely enough to pass for a power law, but without label "
-            "noise they have no stationary law, and the figure would change with the steps."
-        )
-        return Tail("inconclusive", reason), []
-    return tail, []
+    if tail.verdict != "power-law" or cell.task != "realizable":
+        return tail, []
+    if cell.weight_decay and has_settled(replicas):
+        return tail, []
+    why = (
+        "they are not known to have reached a stationary law, and the figure may"
+        if cell.weight_decay or cell.uses_optax
+        else "without label noise they have no stationary law, and the figure would"
+    )
+    reason = (
+        f"The last errors are spread widely enough to pass for a power law, but {why} change with "
+        "the steps."
+    )
+    return Tail("inconclusive", reason), []
+
+
+def late_trend(replicas: Replicas, share: float) -> float:
+    """By how many standard errors log ‖e‖ rises within this last `share` of the run."""
+    late = replicas.log_norm[:, replicas.steps >= (1 - share) * replicas.cell.steps]
+    late = late[np.isfinite(late).all(axis=1)]
+    return trend_score(late) if min(late.shape) > 1 else math.inf
+
+
+def has_settled(replicas: Replicas) -> bool:
+    return abs(late_trend(replicas, 0.25)) <= TREND_SCORE
 
 
 def _of_last_iterates(log_norm: np.ndarray) -> Tail:
@@ -53,56 +85,96 @@ def _of_last_iterates(log_norm: np.ndarray) -> Tail:
 
 
 def _stationary(
-    replicas: Replicas, log_norm: np.ndarray, theory: Prediction
+    replicas: Replicas, log_norm: np.ndarray, theory: Prediction, burn_in: float = _BURN_IN
 ) -> tuple[Tail, list[str]]:
     cell, lyapunov = replicas.cell, theory.lyapunov
-    late = log_norm[:, replicas.steps > _BURN_IN * cell.steps]
+    late = log_norm[:, replicas.steps > burn_in * cell.steps]
     if lyapunov is not None and lyapunov >= 0:
         return _unsettled("theory says that it diverges, however slowly. Lower lr")
-    if late.shape[1] < 2 or not (rungs := hill_ladder(late)):
-        return Tail("inconclusive", "There are too few replicas or steps to measure a tail."), []
-    if abs(score := trend_score(late)) > _TREND_SCORE:
+    too_few = Tail("inconclusive", "There are too few replicas or steps to measure a tail.")
+    clipped = cell.clip is not None
+    if late.shape[1] < 2:
+        return _CLIPPED if clipped else too_few, []
+    if not (rungs := hill_ladder(late)) and not clipped:
+        return too_few, []
+    if abs(score := trend_score(late)) > TREND_SCORE:
         return _unsettled(f"the error is still {'rising' if score > 0 else 'falling'}. Raise steps")
+    if clipped:
+        return _CLIPPED, []
+    if lyapunov is None:
+        return _without_theory(log_norm, late.size, rungs)
 
     def bias(rung: Rung) -> float:
-        if lyapunov is None:  # nothing to go by but how the estimate moves further out
-            further = rungs[min(rungs.index(rung) + 3, len(rungs) - 1)]
-            return abs(math.log(further.alpha / rung.alpha)) if further != rung else math.inf
         teacher = float(np.median(replicas.teacher_norm))
         return onset.label_bias(cell, lyapunov, teacher, rung.log_threshold, rung.alpha)
 
-    best = min(rungs, key=lambda rung: math.hypot(bias(rung), 1.5 * rung.relative_error))
+    best, reached = _best_rung(rungs, bias)
     unreached = []
-    if bias(best) > _MOST_BIAS or best.relative_error > _MOST_ERROR or _steepens(best, rungs):
+    if not reached:
         remedy = ", or noise against the teacher's norm" if TASKS[cell.task].gated else ""
         unreached.append(
             "The sample has not reached the tail, which sets in only where the error dwarfs the "
-            f"labels. Raise replicas or steps{remedy}."
+            f"labels. {_FAR_TAIL}, or raise replicas or steps{remedy}."
         )
-        light = lyapunov is None or (theory.alpha or theory.alpha_above or 0) >= _LIGHT
+        light = (theory.alpha or theory.alpha_above or 0) >= _LIGHT
         if light and (visible := _of_last_iterates(log_norm)).verdict == "no-power-law":
             return visible, unreached
-    if lyapunov is not None:
-        height = best.log_threshold - float(np.median(late))
-        needed = float(f"{onset.settling_steps(lyapunov, height, best.alpha) / _BURN_IN:.2g}")
-        if cell.steps < needed:
-            tail, warnings = _unsettled(f"its tail needs at least {needed:,.0f} steps to fill")
-            return tail, warnings + unreached
+    height = best.log_threshold - float(np.median(late))
+    needed = float(f"{onset.settling_steps(lyapunov, height, best.alpha) / burn_in:.2g}")
+    if cell.steps < needed and burn_in < _LONGEST_BURN_IN:  # a very heavy tail fills slowly
+        return _stationary(replicas, log_norm, theory, _LONGEST_BURN_IN)
+    if cell.steps < needed:
+        tail, warnings = _unsettled(f"its tail needs at least {needed:,.0f} steps to fill")
+        return tail, warnings + unreached
     if unreached:
-        return Tail("inconclusive", "The late iterates do not reach far enough to tell."), unreached
-
-    margin = math.exp(Z95 * best.relative_error + bias(best))
+        return _TOO_NEAR, unreached
     reason = (
         f"The largest {100 * best.share:.2g}% of {late.size:,} late errors fall off as a power, "
+        "far enough out for the labels not to matter."
     )
-    verdict, caveat = "power-law", "far enough out for the labels not to matter."
-    if lyapunov is None:
-        verdict, caveat = (
-            "inconclusive",
-            "but with no theory that may be a plateau before the tail.",
+    return Tail("power-law", reason, *_with_interval(best, bias(best))), []
+
+
+def _without_theory(log_norm: np.ndarray, count: int, rungs: list[Rung]) -> tuple[Tail, list[str]]:
+    """There may be no tail, and nothing to go by but how the estimate moves further out."""
+
+    def bias(rung: Rung) -> float:
+        further = rungs[min(rungs.index(rung) + 3, len(rungs) - 1)]
+        return abs(math.log(further.alpha / rung.alpha)) if further != rung else math.inf
+
+    rarer = f" {_FAR_TAIL} to look among rarer errors."
+    outer = max(rungs, key=lambda rung: _with_interval(rung, 0)[1])
+    if _with_interval(outer, 0)[1] > max(_LIGHT, _STEEPENING * rungs[0].alpha):
+        reason = (
+            f"No power law is visible: the {count:,} late errors fall off ever more steeply, with "
+            f"a local index that rises from {rungs[0].alpha:.3g} to {outer.alpha:.3g}."
         )
-    reason += caveat
-    return Tail(verdict, reason, best.alpha, best.alpha / margin, best.alpha * margin), []
+        return Tail("no-power-law", reason + rarer), []
+    best, reached = _best_rung(rungs, bias)
+    if reached and best.alpha >= _LIGHT:
+        reason = "The late errors fall off too steeply to tell a power from a lighter tail."
+        return Tail("inconclusive", reason + rarer), []
+    if reached:
+        reason = (
+            f"The largest {100 * best.share:.2g}% of {count:,} late errors have a steady index, "
+            "but with no theory that may be a plateau before a tail or a cut-off."
+        )
+        return Tail("inconclusive", reason + rarer, *_with_interval(best, bias(best))), []
+    if (visible := _of_last_iterates(log_norm)).verdict == "no-power-law":
+        return visible._replace(reason=visible.reason + rarer), []
+    return _TOO_NEAR, [f"The sample has not reached the tail, if there is one. {_FAR_TAIL}."]
+
+
+def _best_rung(rungs: list[Rung], bias: Callable[[Rung], float]) -> tuple[Rung, bool]:
+    """The rung with the least error, and whether it is good enough to stand for the tail."""
+    best = min(rungs, key=lambda rung: math.hypot(bias(rung), 1.5 * rung.relative_error))
+    poor = bias(best) > _MOST_BIAS or best.relative_error > _MOST_ERROR or _steepens(best, rungs)
+    return best, not poor
+
+
+def _with_interval(rung: Rung, bias: float) -> tuple[float, float, float]:
+    margin = math.exp(Z95 * rung.relative_error + bias)
+    return rung.alpha, rung.alpha / margin, rung.alpha * margin
 
 
 def _steepens(best: Rung, rungs: list[Rung]) -> bool:

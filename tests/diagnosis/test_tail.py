@@ -1,4 +1,5 @@
 import numpy as np
+import optax
 import pytest
 
 import relutail
@@ -16,6 +17,9 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
     [
         {"task": "regression", "lr": 0.5},
         {"task": "noisy", "lr": 0.6},
+        pytest.param(
+            {"task": "regression", "lr": 0.6, "weight_decay": 0.3}, marks=pytest.mark.slow
+        ),
         {"task": "noisy", "lr": 0.55, "algorithm": "linear-update", "teacher_norm": 10},
     ],
     ids=str,
@@ -32,7 +36,10 @@ def test_the_measured_index_meets_the_predicted(options):
     [
         ({"task": "regression", "d": 100, "b": 10, "lr": 0.1805}, "not reached stationarity"),
         ({"task": "noisy", "d": 100, "b": 10, "lr": 0.1874}, "not reached the tail"),
-        ({"task": "noisy", "d": 10, "b": 4, "lr": 0.6, "noise": 1}, "not reached the tail"),
+        (
+            {"task": "noisy", "d": 10, "b": 4, "lr": 0.6, "noise": 1},
+            "not reached the tail.*--far-tail",
+        ),
         ({"task": "noisy", "d": 10, "b": 4, "lr": 0.6497}, "diverge"),
     ],
     ids=str,
@@ -68,11 +75,60 @@ def test_a_trend_or_a_cut_off_keeps_a_pareto_sample_from_being_called_a_power_la
     assert "not reached the tail" in warning
 
 
-def test_a_few_diverged_replicas_are_counted_and_stay_in_the_sample():
-    run = relutail.simulate(task="regression", d=10, b=4, lr=0.5775)
-    assert 0 < run.diverged <= 6
-    assert "stay in the sample" in run.notes.item()
-    assert run.alpha < 1
+def test_a_very_heavy_stationary_tail_is_not_divergence():
+    run = relutail.simulate(task="noisy", d=10, b=4, lr=0.64, noise=10)
+    assert (run.diverged, run.verdict) == (0, "power-law")
+    assert run.alpha_tail_low < run.alpha_theory < run.alpha_tail_high
+    assert "stay in the sample" in run.notes.item() and "Warning" not in run.notes.item()
+    assert relutail.simulate(task="noisy", d=10, b=4, lr=0.66, noise=10).diverged > 500
+
+
+@pytest.mark.slow
+def test_with_no_theory_replicas_that_come_back_have_not_diverged():
+    grid = relutail.sweep(task="noisy", d=10, b=4, lr=[0.64, 0.652], noise=10, optimizer=optax.sgd)
+    stationary, diverging = grid.diverged.values.ravel()
+    assert stationary == 0 and diverging > 100
+
+
+def test_a_heavy_tail_with_no_mean_is_not_put_down_to_drift():
+    run = relutail.simulate(task="regression", d=10, b=4, lr=0.57)
+    assert run.alpha_centred > run.alpha + 0.1
+    assert "Drift" not in run.notes.item()
+
+
+def assert_no_tail_is_promised(run):
+    said = f"{run.reason.item()} {run.notes.item()}".lower()
+    assert run.verdict == "no-power-law" and np.isnan(run.alpha_tail + run.alpha_theory)
+    assert "as a power" not in said and "raise" not in said
+
+
+def test_a_clipped_run_has_no_power_law_unless_it_is_unsettled():
+    """Even where it never meets the bound, or would diverge without it."""
+    cell = {"task": "noisy", "d": 10, "b": 4, "noise": 10}
+    for lr, clip in (0.6, 1), (0.6, 1e9), (2, 1e9):
+        assert_no_tail_is_promised(relutail.simulate(lr=lr, clip=clip, **cell))
+    with pytest.warns(UserWarning, match="still falling"):
+        assert relutail.simulate(lr=0.01, clip=0.1, **cell).verdict == "inconclusive"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("bound", [1, 100])
+def test_clipping_inside_an_optimiser_shows_in_the_sample(bound):
+    optimizer = optax.chain(optax.clip_by_global_norm(bound), optax.sgd(0.6))
+    assert_no_tail_is_promised(
+        relutail.simulate(task="noisy", d=10, b=4, noise=10, optimizer=optimizer)
+    )
+
+
+@pytest.mark.slow
+def test_with_weight_decay_a_run_converges_short_of_the_teacher():
+    """The mean gradient is e/2 + Lw, so the error ends at L / (L + ½) of the teacher."""
+    cell = {"d": 3, "b": 10, "weight_decay": 0.125, "teacher_norm": 5, "lr": 0.005}
+    run = relutail.simulate(**cell)
+    assert 10**run.log10_error == pytest.approx(1, abs=0.008)  # the median's own error is 0.002
+    assert "Warning" not in run.notes.item() and "short of the teacher" in run.notes.item()
+    with pytest.warns(UserWarning, match="has not converged"):
+        relutail.simulate(**cell | {"lr": 0.0002})
 
 
 def test_the_mixtures_closed_forms_match_a_sample():

@@ -1,0 +1,43 @@
+"""Which replicas have diverged, as against gone far out in a very heavy tail."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from relutail.diagnosis.tail import TREND_SCORE, late_trend
+from relutail.gate.replicas import Replicas
+from relutail.theory.prediction import Prediction
+
+_GROWTH = 1e6
+
+
+class Strays(NamedTuple):
+    """Counts of the replicas that ended beyond the bound."""
+
+    diverged: int
+    far_out: int  # in a stationary tail, from which they will come back
+
+
+def strays(replicas: Replicas, theory: Prediction) -> Strays:
+    cell, log_norm = replicas.cell, replicas.log_norm
+    # Steps that would diverge hover, once clipped, at about the size of a clipped step.
+    floor = max(cell.noise, 1, cell.lr * (cell.clip or 0))
+    limit = math.log(_GROWTH) + np.maximum(log_norm[:, :1], math.log(floor))
+    beyond = ~(log_norm <= limit)
+    count = int(np.count_nonzero(beyond[:, -1]))
+    if not count or not _come_back(replicas, theory, beyond):
+        return Strays(count, 0)
+    overflowed = int(np.count_nonzero(~(log_norm[:, -1] < np.inf)))
+    return Strays(overflowed, count - overflowed)
+
+
+def _come_back(replicas: Replicas, theory: Prediction, beyond: np.ndarray) -> bool:
+    """A stationary tail with α well below 1 passes any bound, so the bound cannot decide alone."""
+    if theory.lyapunov is not None:
+        return theory.lyapunov + 2 * (theory.lyapunov_error or 0) < 0
+    cell = replicas.cell
+    if cell.task == "realizable" and not cell.weight_decay:
+        return False  # nothing holds the error at one scale, so there is no stationary law
+    returned = np.count_nonzero(beyond.any(axis=1) & ~beyond[:, -1])
+    return bool(returned > beyond[:, -1].sum()) and late_trend(replicas, 0.5) < TREND_SCORE
