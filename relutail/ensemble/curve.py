@@ -60,6 +60,11 @@ def error_of(rows: np.ndarray) -> np.ndarray:
     return np.sqrt((len(rows) - 2) * rows[1:].var(axis=0))
 
 
+def unexplained(difference: np.ndarray) -> np.ndarray:
+    """The part of a difference that one standard error does not explain."""
+    return np.maximum(abs(difference[0]) - error_of(difference), 0)
+
+
 def joined(ladder: Sequence[Measured], halves: slice = slice(None)) -> Density:
     """The density that a ladder of windows gives, over both halves of their rounds or just one."""
     first = ladder[0]
@@ -91,6 +96,14 @@ def mismatches(ladder: Sequence[Measured]) -> np.ndarray:
     return np.array([mismatch(*pair) for pair in pairwise(ladder)])
 
 
+def doubts(ladder: Sequence[Measured], levels: np.ndarray) -> np.ndarray:
+    """By how many nats the floors may have bent the curve, from the first level to each."""
+    if len(ladder) == 1:
+        return np.zeros(len(levels))
+    links = np.array([one.top for one in ladder[:-1]])[:, None]
+    return unexplained(mismatches(ladder).T @ ((levels[0] < links) & (links <= levels)))
+
+
 def _overlap(lower: Measured, upper: Measured, *shares: float) -> np.ndarray:
     return upper.window.low + np.array(shares) * (lower.top - upper.window.low)
 
@@ -98,7 +111,7 @@ def _overlap(lower: Measured, upper: Measured, *shares: float) -> np.ndarray:
 def _log_masses(one: Measured, edges: np.ndarray, halves: slice = slice(None)) -> np.ndarray:
     """(rows, intervals): the window's weight between `edges`."""
     mass = np.exp(one.log_mass[halves].astype(float)).sum(axis=0)
-    mass /= mass.sum(axis=1, keepdims=True)
+    mass /= mass[:, one.window.first_compared * CELLS_A_BIN :].sum(axis=1, keepdims=True)
     rows = np.vstack([np.ones(len(mass)), 1 - np.eye(len(mass))]) @ mass
     above = np.log(np.maximum(np.cumsum(rows[:, ::-1], axis=1)[:, ::-1], math.ulp(0)))
     cells = one.window.low + np.arange(CELLS) * one.window.width / CELLS_A_BIN

@@ -6,25 +6,32 @@ import numpy as np
 
 from relutail.ensemble.windows import BINS, CEILING_BINS, CELLS_A_BIN
 
-# Between the log of the ensembles' mean weight and the mean of their logs. Where it is wider, a few
-# heavy slots carry the mean, and rarer ones that were never seen may outweigh them.
-_WIDEST_GAP = 1.0
+# Where the ensembles' log weights scatter more, a few heavy slots carry the mean, and rarer ones
+# that were never seen may outweigh them.
+_WIDEST_SCATTER = 1.2
 _MOVED_SCORE, _MOVED_NATS = 5.0, 0.05
 
 
-def by_bin(log_mass: np.ndarray) -> np.ndarray:
-    """Each bin's share of its ensemble's weight, from logarithms by cell on the last axis."""
+def by_bin(log_mass: np.ndarray, first: int = 0) -> np.ndarray:
+    """Each bin's weight over that of all from the `first` up, given logarithms by cell."""
     mass = np.exp(log_mass.astype(float) - log_mass.max(axis=-1, keepdims=True))
     mass = mass.reshape(*mass.shape[:-1], BINS, CELLS_A_BIN).sum(axis=-1)
-    return mass / mass.sum(axis=-1, keepdims=True)
+    return mass / np.maximum(mass[..., first:].sum(axis=-1, keepdims=True), 1e-100)
 
 
-def readable_bins(shares: np.ndarray) -> int:
+def scatter(shares: np.ndarray) -> np.ndarray:
+    """The spread of each bin's log weight over the ensembles, but for the heaviest one.
+
+    One rare jump can lift a whole ensemble. That shows in the errors, and is no reason to stop.
+    """
+    logs = np.sort(np.log(np.maximum(shares, 1e-300)), axis=0)[:-1]
+    return np.where(shares.min(axis=0) > 0, logs.std(axis=0, ddof=1), np.inf)
+
+
+def readable_bins(shares: np.ndarray, first: int) -> int:
     """The number of bins, from the floor, on whose weight the ensembles agree."""
-    mean = shares.mean(axis=0)
-    with np.errstate(divide="ignore"):
-        unsure = ~(np.log(mean) < _WIDEST_GAP + np.log(shares).mean(axis=0))
-    unsure[: mean.argmax()] = False
+    unsure = scatter(shares) > _WIDEST_SCATTER
+    unsure[: max(2 * first, shares.mean(axis=0).argmax())] = False
     unsure[BINS - CEILING_BINS :] = True
     return int(unsure.argmax())
 
@@ -36,11 +43,12 @@ def nats_a_bin(shares: np.ndarray, first: int, stop: int) -> float:
     return float(-np.polyfit(bins, logs, 1)[0])
 
 
-def movement(earlier: np.ndarray, later: np.ndarray, stop: int) -> int:
-    """+1 if the weight in the first `stop` bins has clearly moved up, −1 if down, and else 0."""
-    both = (earlier + later)[:, :stop]
-    change = np.divide(2 * (later - earlier)[:, :stop], both, np.zeros_like(both), where=both > 0)
-    change = change[:, stop // 2 :].mean(axis=1) - change[:, : stop // 4 + 1].mean(axis=1)
+def movement(earlier: np.ndarray, later: np.ndarray, first: int, stop: int) -> int:
+    """+1 if the weight in these bins has clearly moved up, −1 if down, and else 0."""
+    earlier, later = earlier[:, first:stop], later[:, first:stop]
+    both, bins = earlier + later, stop - first
+    change = np.divide(2 * (later - earlier), both, np.zeros_like(both), where=both > 0)
+    change = change[:, bins // 2 :].mean(axis=1) - change[:, : bins // 4 + 1].mean(axis=1)
     error = change.std(ddof=1) / math.sqrt(len(change))
     clear = abs(change.mean()) > max(_MOVED_SCORE * error, _MOVED_NATS)
     return int(np.sign(change.mean())) * bool(clear)

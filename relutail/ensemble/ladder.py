@@ -7,9 +7,10 @@ from enum import IntEnum
 import numpy as np
 
 from relutail.ensemble import judging
-from relutail.ensemble.windows import PLAIN, Measured, Window
+from relutail.ensemble.windows import BINS, PLAIN, Measured, Window
 
 ROUNDS_A_STRETCH = 64
+STRETCHES_TO_SPREAD = 2  # over a new window, after which the slots are weighed by its slope
 
 
 class End(IntEnum):
@@ -42,12 +43,20 @@ class Ladder:
 
     def halves(self, stretches: int) -> np.ndarray:
         """The window's last two runs of this many stretches."""
-        recent = np.array(self.tallies[-2 * stretches :], float)
-        return np.logaddexp.reduce(recent.reshape(2, stretches, *recent.shape[1:]), axis=1)
+        recent = self.tallies[-2 * stretches :]
+        return np.stack([_log_sum(recent[:stretches]), _log_sum(recent[stretches:])])
 
-    def shares(self, stretches: int) -> np.ndarray:
-        """(ensembles, BINS), over the last stretches."""
-        return judging.by_bin(np.logaddexp.reduce(np.array(self.tallies[-stretches:], float)))
+    def shares(self, stretches: int, first: int = 0) -> np.ndarray:
+        """(ensembles, BINS): `judging.by_bin` over the last stretches."""
+        return judging.by_bin(_log_sum(self.tallies[-stretches:]), first)
+
+    def log_usual(self) -> np.ndarray:
+        """Each bin's weight lately. It only steers the slots, so the ensembles may share it."""
+        if len(self.tallies) <= STRETCHES_TO_SPREAD:
+            return np.full(BINS, -np.inf, np.float32)
+        with np.errstate(divide="ignore"):
+            recent = self.shares((len(self.tallies) - STRETCHES_TO_SPREAD + 1) // 2)
+            return np.log(recent.mean(axis=0)).astype(np.float32)
 
     def arrays(self) -> dict[str, np.ndarray]:
         parts = {
@@ -67,3 +76,9 @@ class Ladder:
             end=End(int(saved["end"])),
             **{n: saved[n].item() for n in ("slope", "refits", "doublings", "goal", "steps")},
         )
+
+
+def _log_sum(tallies: list[np.ndarray]) -> np.ndarray:
+    """A window's weights span far less than float64 does."""
+    with np.errstate(divide="ignore"):
+        return np.log(np.exp(np.array(tallies, float)).sum(axis=0))

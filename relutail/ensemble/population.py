@@ -15,7 +15,6 @@ from relutail.ensemble.windows import BINS, Window
 
 ENSEMBLES = 8
 _ENSEMBLES_A_CPU_BLOCK = 2  # on more, XLA shares each small loop among threads, at a loss
-_ENTRANTS = 8  # distinct states with which each ensemble re-enters a window
 
 
 class Population:
@@ -24,27 +23,37 @@ class Population:
         numbers = np.arange(ENSEMBLES * slots, dtype=np.uint32)
         state = _rows(start, numbers % len(jax.tree.leaves(start)[0]))
         log_weight = np.full((ENSEMBLES, slots), -math.log(slots), np.float32)
-        self._blocks = _cut(Block(state, state, log_weight, numbers))
+        visitors = _rows(state, np.arange(ENSEMBLES * BINS))
+        self._blocks = _cut(Block(state, state, visitors, log_weight, numbers))
 
     def advance(
-        self, window: Window, first_step: int, uniforms: np.ndarray, cores: Executor
+        self,
+        window: Window,
+        log_usual: np.ndarray,
+        first_step: int,
+        uniforms: np.ndarray,
+        cores: Executor,
     ) -> Tally:
         """Take a round for each row of `uniforms`, which is (rounds, ENSEMBLES, BINS)."""
-        advance = partial(rounds.advance, self._chain, self._data, window, first_step)
+        advance = partial(rounds.advance, self._chain, self._data, window, log_usual, first_step)
         # Threads that met a program before it was compiled would each compile it.
         each = cores.map if self._compiled else map
         done = list(each(advance, self._blocks, np.split(uniforms, len(self._blocks), axis=1)))
         self._blocks, self._compiled = [block for block, _ in done], True
         return _joined([tally for _, tally in done])
 
-    def choose_entrants(self, level: np.ndarray, floor: float) -> None:
-        """Each ensemble's own states that lie just above the floor."""
-        whole, height, slots = _joined(self._blocks), level - floor, level.shape[1]
-        nearest = np.lexsort((abs(height), height < 0))
-        counts = np.clip((height >= 0).sum(axis=1, keepdims=True), 1, _ENTRANTS)
-        chosen = np.take_along_axis(nearest, np.arange(slots) % counts, axis=1)
-        chosen += slots * np.arange(ENSEMBLES)[:, None]
-        self._blocks = _cut(whole._replace(entrants=_rows(whole.state, chosen.ravel())))
+    def choose_entrants(self, tally: Tally, window: Window) -> None:
+        """Each ensemble's own states within a bin of the floor, or else its nearest."""
+        whole, slots = _joined(self._blocks), tally.level.shape[1]
+        states = _joined([whole.state, whole.visitors])
+        present = np.arange(tally.level.size).reshape(ENSEMBLES, -1)
+        past = tally.level.size + np.arange(ENSEMBLES * BINS).reshape(ENSEMBLES, -1)
+        distances = abs(np.hstack([tally.level, tally.visitor_level]) - window.floor)
+        chosen = []
+        for rows, distance in zip(np.hstack([present, past]), distances, strict=True):
+            distinct, places = np.unique(distance, return_index=True)
+            chosen.append(np.resize(rows[places[distinct <= max(window.width, distinct[0])]], slots))
+        self._blocks = _cut(whole._replace(entrants=_rows(states, np.concatenate(chosen))))
 
     def confine(self, level: np.ndarray, window: Window) -> None:
         """Take the weight from slots outside the window. Resampling then reuses them."""

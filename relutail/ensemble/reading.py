@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from relutail.ensemble import shape
-from relutail.ensemble.curve import Density, error_of, joined
+from relutail.ensemble.curve import Density, doubts, error_of, joined
 from relutail.ensemble.ladder import End, Ladder
 from relutail.ensemble.shape import DECADE, Straight
 
@@ -87,7 +87,8 @@ def read(ladder: Ladder) -> FarTail:
     if seen.sum() < 2:
         reason = f"{_OBSTACLES[ladder.end]} before the curve had begun to fall."
         return FarTail("inconclusive", reason, ladder.steps)
-    level, probability, error = (v[seen] / DECADE for v in (density.edges, rows[0], error_of(rows)))
+    errors = np.hypot(error_of(rows), doubts(ladder.measured, density.edges))
+    level, probability, error = (v[seen] / DECADE for v in (density.edges, rows[0], errors))
     found = FarTail("inconclusive", "", ladder.steps, True, level, probability, error)
 
     def probability_at(level: float) -> float:

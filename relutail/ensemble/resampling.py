@@ -8,6 +8,7 @@ from jax import Array, lax
 from relutail.ensemble.windows import BINS, CELLS, CELLS_A_BIN
 
 _SLOT_BITS = 16
+_CLAIM = 1024  # of the bin with the greatest: whole numbers, so that the shares add up exactly
 _PLACES_A_CELL = 64  # slots are sorted this finely, so that resampling hardly moves any weight
 
 
@@ -15,13 +16,15 @@ class Resampled(NamedTuple):
     parent: Array  # (slots,): the slot whose state each one takes
     log_weight: Array  # (slots,)
     log_mass: Array  # (CELLS,): the weight that each cell held
+    middle: Array  # (BINS,): each bin's middle slot, after resampling; −1 if it has none
 
 
-def resample(height: Array, log_weight: Array, uniforms: Array) -> Resampled:
-    """Give every occupied bin equally many slots, which share its weight.
+def resample(height: Array, log_weight: Array, uniforms: Array, log_usual: Array) -> Resampled:
+    """Deal the slots out among the occupied bins. A bin's new slots share its weight.
 
     `height` is each slot's level in bins, and the first and last bin take whatever lies beyond.
-    `uniforms` has one draw a bin. A slot's offspring have its weight in expectation.
+    `uniforms` has one draw a bin, and `log_usual` each bin's usual weight, or −∞ if unknown.
+    Whatever that is, a slot's offspring have its weight in expectation.
     """
     slots = jnp.arange(len(height), dtype=jnp.int32)
     places = CELLS * _PLACES_A_CELL
@@ -41,8 +44,7 @@ def resample(height: Array, log_weight: Array, uniforms: Array) -> Resampled:
     log_mass = jnp.log(in_cell) + jnp.repeat(heaviest[:BINS], CELLS_A_BIN)
 
     before = before_cell[::CELLS_A_BIN]
-    occupied = jnp.cumsum(heaviest[:BINS] > -jnp.inf, dtype=jnp.int32)
-    given = jnp.append(jnp.int32(0), occupied * len(slots) // occupied[-1])
+    given = _deal(heaviest[:BINS] + jnp.log(jnp.diff(before)), log_usual, len(slots))
     spacing = jnp.diff(before) / jnp.diff(given).astype(jnp.float32)
     # Systematic resampling: a bin's offspring are evenly spaced along its weight.
     own = jnp.minimum(own_bin, BINS - 1)
@@ -53,7 +55,22 @@ def resample(height: Array, log_weight: Array, uniforms: Array) -> Resampled:
     ends = jnp.where(last_of_bin | (own_bin == BINS), stop, ends)
     parent = _count_up_to(ends, len(slots) - 1)
     shared = _pick(heaviest[:BINS] + jnp.log(spacing), _pick(own, parent))
-    return Resampled(_pick(order, parent), shared, log_mass)
+    middle = jnp.where(jnp.diff(given) > 0, (given[:-1] + given[1:]) // 2, -1)
+    return Resampled(_pick(order, parent), shared, log_mass, middle)
+
+
+def _deal(log_held: Array, log_usual: Array, slots: int) -> Array:
+    """How many slots go to the bins below each edge.
+
+    Most go by how far a bin's weight exceeds its usual one. After a rare jump a bin is far heavier
+    than usual, and the tail is made of such jumps in a row, which an equal share would miss.
+    """
+    occupied, least = log_held > -jnp.inf, max(1, slots // (4 * BINS))
+    surplus = jnp.where(log_usual > -jnp.inf, log_held - log_usual, 0)
+    surplus = jnp.where(occupied, surplus, -jnp.inf)
+    claims = jnp.cumsum((_CLAIM * jnp.exp(surplus - surplus.max())).astype(jnp.int32), dtype="i4")
+    assured = least * jnp.cumsum(occupied, dtype=jnp.int32)
+    return jnp.append(jnp.int32(0), assured + (slots - assured[-1]) * claims // claims[-1])
 
 
 def _count_up_to(values: Array, largest: int) -> Array:

@@ -37,6 +37,7 @@ class Block(NamedTuple):
 
     state: Any  # leaves are (ensembles × slots, ...)
     entrants: Any  # likewise: the state that each slot takes if it falls below the floor
+    visitors: Any  # (ensembles × BINS, ...): the state last seen in each bin, for the next entrants
     log_weight: Any  # (ensembles, slots)
     slots: Any  # (ensembles × slots,): their numbers
 
@@ -48,10 +49,17 @@ class Tally(NamedTuple):
     square_rise: Any  # the mean square of a round's upward moves, in bins
     overflowed: Any  # whether a level was NaN or infinitely high
     level: Any  # of each slot, at the end
+    visitor_level: Any
 
 
 def advance(
-    chain: Chain, data: Any, window: Window, first_step: int, block: Block, uniforms: np.ndarray
+    chain: Chain,
+    data: Any,
+    window: Window,
+    log_usual: np.ndarray,
+    first_step: int,
+    block: Block,
+    uniforms: np.ndarray,
 ) -> tuple[Block, Tally]:
     """Take a round for each row of `uniforms`, which is (rounds, ensembles, BINS).
 
@@ -63,8 +71,9 @@ def advance(
     # A loop whose length is data stops an accelerator at every turn; a CPU saves a compilation.
     program = _compiled(chain, window.period if on_accelerator() else None)
     with own_settings(chain.x64):
-        state, log_weight, tally = program(data, block, bounds, numbers, uniforms)
-        return block._replace(state=state, log_weight=log_weight), jax.device_get(tally)
+        moved, tally = program(data, block, bounds, log_usual, numbers, uniforms)
+        (state, visitors, log_weight), tally = moved, jax.device_get(tally)
+    return block._replace(state=state, visitors=visitors, log_weight=log_weight), tally
 
 
 @lru_cache(maxsize=64)
@@ -79,18 +88,19 @@ def _rounds(
     data: Any,
     block: Block,
     bounds: Array,
+    log_usual: Array,
     numbers: Array,
     uniforms: Array,
-) -> tuple[Any, Array, Tally]:
+) -> tuple[tuple[Any, Any, Array], Tally]:
     (low, width, floor, ceiling), period = bounds, fixed_period or numbers[1]
     ensembles, slots = shape = block.log_weight.shape
     first_slots = slots * jnp.arange(ensembles, dtype=jnp.int32)[:, None]
 
     def level_of(state: Any) -> Array:
-        return chain.level(state).astype(jnp.float32).reshape(shape)
+        return chain.level(state).astype(jnp.float32).reshape(ensembles, -1)
 
     def take_round(carry: tuple, uniforms: Array) -> tuple[tuple, tuple[Array, Array]]:
-        state, log_weight, level, log_mass, number = carry
+        state, visitors, log_weight, level, log_mass, number = carry
 
         def take_step(place: Array, state: Any) -> Any:
             return chain.step(data, state, block.slots, number + jnp.int32(place))
@@ -104,20 +114,28 @@ def _rounds(
         fell, escaped = reached < floor, ~(reached < ceiling)
         state = _where(fell, block.entrants, _where(escaped, state, moved))
         level = jnp.where(fell, entry_level, jnp.where(escaped, level, reached))
-        drawn = jax.vmap(resample)((level - low) / width, log_weight, uniforms)
+        drawn = jax.vmap(partial(resample, log_usual=log_usual))((level - low) / width, log_weight, uniforms)
         parent = (drawn.parent + first_slots).ravel()
-        state, level = jax.tree.map(lambda leaf: leaf[parent], (state, level.ravel()))
+        state, level = _rows((state, level.ravel()), parent)
+        seen = _rows(state, (drawn.middle + first_slots).ravel())
+        visitors = _where(drawn.middle >= 0, seen, visitors)
         log_mass = jnp.logaddexp(log_mass, drawn.log_mass)
-        carry = state, drawn.log_weight, level.reshape(shape), log_mass, number + period
+        carry = state, visitors, drawn.log_weight, level.reshape(shape), log_mass, number + period
         return carry, (square_rise, ~(reached < jnp.inf).all(axis=1))
 
     assert uniforms.shape[1:] == (ensembles, BINS)
     entry_level = level_of(block.entrants)
     no_mass = jnp.full((ensembles, CELLS), -jnp.inf, jnp.float32)
-    start = block.state, block.log_weight, level_of(block.state), no_mass, numbers[0]
+    moving = block.state, block.visitors, block.log_weight
+    start = *moving, level_of(block.state), no_mass, numbers[0]
     end, (rises, overflows) = lax.scan(take_round, start, uniforms)
-    state, log_weight, level, log_mass, _ = end
-    return state, log_weight, Tally(log_mass, rises.mean(axis=0), overflows.any(axis=0), level)
+    state, visitors, log_weight, level, log_mass, _ = end
+    tally = Tally(log_mass, rises.mean(axis=0), overflows.any(axis=0), level, level_of(visitors))
+    return (state, visitors, log_weight), tally
+
+
+def _rows(state: Any, rows: Array) -> Any:
+    return jax.tree.map(lambda leaf: leaf[rows], state)
 
 
 def _where(chosen: Array, these: Any, others: Any) -> Any:

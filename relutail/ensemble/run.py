@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from relutail import devices
-from relutail.ensemble.ladder import ROUNDS_A_STRETCH, End, Ladder
+from relutail.ensemble.ladder import ROUNDS_A_STRETCH, STRETCHES_TO_SPREAD, End, Ladder
 from relutail.ensemble.population import ENSEMBLES, Population
 from relutail.ensemble.reading import FarTail, read
 from relutail.ensemble.rounds import Chain
@@ -66,7 +66,7 @@ class Climb:
         ladder, window = self.ladder, self.ladder.window
         generator = np.random.default_rng([self._seed, ladder.steps])
         uniforms = generator.random((ROUNDS_A_STRETCH, ENSEMBLES, BINS), np.float32)
-        tally = self._population.advance(window, ladder.steps, uniforms, cores)
+        tally = self._population.advance(window, ladder.log_usual(), ladder.steps, uniforms, cores)
         ladder.steps += ROUNDS_A_STRETCH * window.period
         if tally.overflowed.any():
             ladder.end = End.OVERFLOWED
@@ -77,10 +77,10 @@ class Climb:
         if ladder.end:
             return
         if ladder.window.floor != window.floor:
-            self._population.choose_entrants(tally.level, ladder.window.floor)
+            self._population.choose_entrants(tally, ladder.window)
         if ladder.window != window:
             self._population.confine(tally.level, ladder.window)
-        elif ladder.measured and len(ladder.tallies) == 2:
+        elif ladder.measured and len(ladder.tallies) == STRETCHES_TO_SPREAD:
             self._population.weigh_by_slope(tally.level, window, ladder.slope)
 
     def _share_done(self) -> float:

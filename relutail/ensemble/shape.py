@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from relutail.ensemble.curve import Density, error_of, joined
+from relutail.ensemble.curve import Density, doubts, error_of, joined, unexplained
 from relutail.ensemble.windows import Measured
 
 DECADE = math.log(10)
@@ -38,7 +38,8 @@ def straight_end(ladder: list[Measured], density: Density) -> Straight | None:
     slope, bend = density.slope(low, top), _bend(density, low)
     earlier, later = (joined(ladder, slice(i, i + 1)).slope(low, top) for i in range(2))
     noise = special.stdtrit(len(slope) - 2, 0.975) * error_of(slope)
-    margin = noise + _WINDOW_BIAS * abs(slope[0]) + _excess(bend) + _excess(later - earlier)
+    floors = _WINDOW_BIAS * abs(slope[0]) + doubts(ladder, np.array([low, top]))[1] / (top - low)
+    margin = noise + floors + unexplained(bend) + unexplained(later - earlier)
     return Straight(float(low), float(slope[0]), float(margin))
 
 
@@ -79,8 +80,3 @@ def cut_off(density: Density) -> float | None:
 def _bend(density: Density, low: float) -> np.ndarray:
     top = density.edges[-1]
     return density.slope((low + top) / 2, top) - density.slope(low, (low + top) / 2)
-
-
-def _excess(difference: np.ndarray) -> float:
-    """The part of a difference that one standard error does not explain."""
-    return max(0.0, abs(difference[0]) - float(error_of(difference)))

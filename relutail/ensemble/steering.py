@@ -5,25 +5,26 @@ import math
 import numpy as np
 
 from relutail.ensemble import curve, judging, reading
-from relutail.ensemble.ladder import ROUNDS_A_STRETCH, End, Ladder
+from relutail.ensemble.ladder import ROUNDS_A_STRETCH, STRETCHES_TO_SPREAD, End, Ladder
 from relutail.ensemble.windows import (
     BINS,
     CEILING_BINS,
-    OVERLAP_BINS,
     PLAIN,
     Measured,
     Window,
     fitted,
+    overlap,
     rounds_to_settle,
 )
 
 DECADES = 8  # past the median, that a power law must span
 _LONGEST_PLAIN = 64  # stretches
 _MOST_REFITS, _MOST_DOUBLINGS = 5, 3
+_SCATTERS = 0.3, 0.3, 0.6, math.inf  # above which a window is run twice as long, by its doublings
 _FEWEST_STRETCHES_A_HALF = 6
 _FEWEST_BINS = 12  # that a window must add up to, or the climb would not advance
 _STEEPEST = 2.5  # nats a bin
-_MISMATCH_SCORE, _MISMATCH_NATS = 4.0, 0.25
+_MISMATCH_SCORE, _MISMATCH_NATS = 4.0, 0.5
 
 
 def steer(
@@ -44,11 +45,11 @@ def steer(
 
     settling = rounds_to_settle(ladder.slope * window.width, square_rise) / ROUNDS_A_STRETCH
     half = max(_FEWEST_STRETCHES_A_HALF, math.ceil(0.75 * settling)) << ladder.doublings
-    burn_in = 1 + math.ceil(settling) << ladder.doublings
+    burn_in = (STRETCHES_TO_SPREAD + math.ceil(settling)) << ladder.doublings
     if count == 4 and ladder.refits < _MOST_REFITS:
         _narrow_if_steep(ladder, step_rise)
     elif count >= burn_in + 2 * half:
-        _conclude(ladder, half, step_rise)
+        _conclude(ladder, half, square_rise, step_rise)
 
 
 def _after_plain_steps(ladder: Ladder, level: np.ndarray, beyond: float) -> None:
@@ -88,17 +89,19 @@ def _narrow_if_steep(ladder: Ladder, step_rise: float) -> None:
         _refit(ladder, fitted(window.low, window.floor, width, ladder.slope, step_rise))
 
 
-def _conclude(ladder: Ladder, half: int, step_rise: float) -> None:
-    window, shares, halves = ladder.window, ladder.shares(2 * half), ladder.halves(half)
-    bins = judging.readable_bins(shares)
+def _conclude(ladder: Ladder, half: int, square_rise: float, step_rise: float) -> None:
+    window, first = ladder.window, ladder.window.first_compared
+    shares, halves = ladder.shares(2 * half, first), ladder.halves(half)
+    bins = judging.readable_bins(shares, first)
     top, below = window.edge(bins), ladder.measured[-1].top if ladder.measured else window.low
-    moved = judging.movement(*judging.by_bin(halves), max(bins, 4))
+    moved = judging.movement(*judging.by_bin(halves, first), first, max(bins, 4))
     short = bins < _FEWEST_BINS or top < below + 2 * window.width
+    scatter = math.inf if short else judging.scatter(shares)[bins // 2 : bins].mean()
     if not ladder.measured and _has_sunk(ladder, shares):
         ladder.end = End.FALLING
     elif moved and ladder.doublings == _MOST_DOUBLINGS:
         ladder.end = End.RISING if moved > 0 else End.FALLING
-    elif moved or (short and ladder.doublings < 2):
+    elif moved or scatter > _SCATTERS[ladder.doublings]:
         ladder.doublings += 1
     elif short:
         ladder.end = End.TOO_STEEP
@@ -110,7 +113,7 @@ def _conclude(ladder: Ladder, half: int, step_rise: float) -> None:
         elif reading.is_far_enough(ladder):
             ladder.end = End.FAR_ENOUGH
         else:
-            _move_up(ladder, shares, bins, step_rise)
+            _move_up(ladder, shares, bins, min(overlap(square_rise), bins - 4), step_rise)
 
 
 def _has_sunk(ladder: Ladder, shares: np.ndarray) -> bool:
@@ -125,10 +128,10 @@ def _leaps(ladder: Ladder) -> bool:
     return bool(abs(rows[0]) > max(_MISMATCH_SCORE * curve.error_of(rows), _MISMATCH_NATS))
 
 
-def _move_up(ladder: Ladder, shares: np.ndarray, bins: int, step_rise: float) -> None:
+def _move_up(ladder: Ladder, shares: np.ndarray, bins: int, back: int, step_rise: float) -> None:
     old = ladder.window
-    floor = old.edge(bins - OVERLAP_BINS)
-    ladder.slope = judging.nats_a_bin(shares, bins - OVERLAP_BINS - 2, bins) / old.width
+    floor = old.edge(bins - back)
+    ladder.slope = judging.nats_a_bin(shares, bins - back, bins) / old.width
     # Where the last window was not read to its end, a wider one would be no better.
     widest = old.width * (2 if bins == BINS - CEILING_BINS else 1)
     slope = min(abs(ladder.slope), 2 / old.width)

@@ -12,10 +12,11 @@ import numpy as np
 BINS, CELLS_A_BIN = 32, 4  # slots are resampled by bin, and their weight is recorded by cell
 CELLS = BINS * CELLS_A_BIN
 CEILING_BINS = 4  # lie too near the ceiling to be read
-OVERLAP_BINS = 8  # the next floor lies this far below the last bin that is read
+FLOOR_BINS = 3  # hold a share of the weight that depends on just where the entrants lie
+_LEAST_OVERLAP, _MOST_OVERLAP = 8, 14  # in bins
 _RISE = 0.7  # of a round, in bins: more would outrun the resampling
 _LONGEST_PERIOD = 8  # a slow chain gets narrow windows instead, which fill sooner
-_WIDEST, _MOST_NATS_A_BIN = 1.0, 2.0
+_WIDEST, _MOST_NATS_A_BIN = 1.0, 1.25
 
 
 class Window(NamedTuple):
@@ -24,6 +25,11 @@ class Window(NamedTuple):
     period: int  # steps in a round
     floor: float  # −∞ in the first window, whose first bin takes everything below
     ceiling: float
+
+    @property
+    def first_compared(self) -> int:
+        """The bin from which ensembles are scaled to equal weight, to compare or pool them."""
+        return FLOOR_BINS if math.isfinite(self.floor) else 0
 
     def edge(self, bins: float) -> float:
         return self.low + bins * self.width
@@ -49,6 +55,12 @@ def fitted(low: float, floor: float, widest: float, slope: float, step_rise: flo
     width = min(width, widest, _WIDEST, step_rise * math.sqrt(_LONGEST_PERIOD) / _RISE)
     period = int(np.clip(0.1 + (_RISE * width / step_rise) ** 2, 1, _LONGEST_PERIOD))
     return Window(low, width, period, floor, low + BINS * width)
+
+
+def overlap(square_rise: float) -> int:
+    """How many bins below the last readable one the next floor lies. Long jumps feel it longer."""
+    bins = _LEAST_OVERLAP * math.sqrt(square_rise) / _RISE
+    return int(np.clip(bins, _LEAST_OVERLAP, _MOST_OVERLAP))
 
 
 def rounds_to_settle(nats_a_bin: float, square_rise: float) -> float:
