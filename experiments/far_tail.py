@@ -20,7 +20,7 @@ from experiments.known_chains import autoregression, queue, walk
 from relutail import devices
 from relutail.ensemble.reading import FarTail
 from relutail.gate import blocks, plan
-from relutail.gate.far_tail import far_tail
+from relutail.gate.far_tail import CellClimb
 from relutail.gate.options import Cell, make_cell
 from relutail.gate.replicas import InTraining, settings_for
 from relutail.theory.prediction import predict_cell
@@ -41,15 +41,15 @@ WIDE = [(100, 10, 6, 1), (100, 10, 2, 10), (100, 10, 0.5, 1)]
 EXAMPLE = {"task": "noisy", "d": 10, "b": 4, "lr": 0.6}
 
 
-def trained(cell: Cell) -> Any:
-    """The final state of the cell's plain replicas."""
+def trained(cell: Cell) -> InTraining:
+    """The cell's plain replicas at their last step."""
     (group,), training = plan.groups_for([cell]), InTraining(cell)
     advance, size = blocks.compiled(group, devices.mesh()), group.replicas_a_block
     with settings_for(cell):
         for first in range(0, cell.replicas, size):
             rows = slice(first, min(first + size, cell.replicas))
             list(blocks.advance_block(group, advance, [training], rows, cell.steps))
-    return training.state
+    return training
 
 
 def lr_for(alpha: float, d: int, b: int, gated: bool) -> float:
@@ -58,9 +58,9 @@ def lr_for(alpha: float, d: int, b: int, gated: bool) -> float:
     return optimize.brentq(lambda lr: min(formula.index(lr), 99) - alpha, edge / 20, edge * 0.9999)
 
 
-def timed(measure, *arguments) -> tuple[FarTail, str]:
+def timed(measure) -> tuple[FarTail, str]:
     began = time.process_time()
-    found = measure(*arguments)
+    found = measure()
     return found, f"{found.steps:>7,} steps {time.process_time() - began:5.1f} s"
 
 
@@ -71,7 +71,7 @@ def grid(settings: list[tuple], seed: int, rules: list[str]) -> None:
             lr, count = lr_for(alpha, d, b, rule != "regression"), count + 1
             cell = make_cell(d=d, b=b, lr=lr, noise=noise, seed=seed + count, **RULES[rule])
             theory = predict_cell(cell, with_step_sizes=False)
-            found, cost = timed(far_tail, cell, trained(cell))
+            found, cost = timed(CellClimb(trained(cell)).finish)
             line = f"{rule:13} d={d:<3} b={b:<2} lr={lr:<6.4g} σ={noise:<2} {cost}  "
             line += f"theory {theory.alpha or math.nan:.3f} ± {theory.alpha_error or 0:.3f}  "
             if found.alpha is None or theory.alpha is None:
@@ -128,7 +128,7 @@ def light(seed: int) -> None:
     optimizers = {f"clipped at {norm:g}": _clipped(norm) for norm in (1, 100, 1e3, 1e6)}
     for name, optimizer in (optimizers | {"Adam": optax.adam}).items():
         cell = make_cell(optimizer=optimizer, seed=seed, **EXAMPLE)
-        found, cost = timed(far_tail, cell, trained(cell))
+        found, cost = timed(CellClimb(trained(cell)).finish)
         print(f"{name:22} {cost}  {found.verdict}: {found.reason}", flush=True)
 
 

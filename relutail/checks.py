@@ -36,6 +36,13 @@ def positive(name: str, value: Any) -> float:
     return float(value)
 
 
+def switch(name: str, value: Any) -> bool:
+    """`value`, if it is True or False: any text, "no" too, would count as true."""
+    if value not in (True, False):
+        raise InputError(f"{name} must be True or False, not {value!r}.")
+    return bool(value)
+
+
 def seed(value: Any) -> int:
     """A seed that JAX will not silently wrap."""
     return whole("seed", value, 0, 2**32 - 1)

@@ -4,7 +4,7 @@ import io
 import math
 import time
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,9 @@ from relutail import devices, jobs
 from relutail.checks import InputError
 from relutail.diagnosis.row import diagnose
 from relutail.diagnosis.samples import raw_sample
-from relutail.gate import plan, runner
+from relutail.diagnosis.survival import survival
+from relutail.gate import far_tail, plan, runner
+from relutail.gate.far_tail import CellClimb
 from relutail.gate.options import Cell
 from relutail.gate.replicas import InTraining, Snapshot, check_memory
 from relutail.gate.sweeps import Sweep, in_order
@@ -93,6 +95,8 @@ class GateJob(jobs.Job):
         left = {
             c: 1 - int(snapshots[c]["done"]) / c.steps if c in snapshots else 1 for c in missing
         }
+        for cell in missing:
+            left[cell] += far_tail.work(cell) / plan.work(cell)
         total, done = math.fsum(plan.work(cell) * share for cell, share in left.items()), 0.0
         if self._gpu_warning:
             context.tell(Note(self._gpu_warning, "warning"))
@@ -106,7 +110,7 @@ class GateJob(jobs.Job):
             done += work
             context.report(total if done > total * (1 - 1e-9) else done, total)
 
-        def paused(training: list[InTraining]) -> None:
+        def paused(training: Sequence[InTraining | CellClimb]) -> None:
             nonlocal due
             if context.saving and not self._has_code and time.monotonic() >= due:
                 context.changed({_file(one.cell): _packed(one.snapshot()) for one in training})
@@ -118,7 +122,8 @@ class GateJob(jobs.Job):
         ) as cells:
             for replicas in cells:
                 cell, (values, notes, curve) = replicas.cell, diagnose(replicas)
-                record = Record(self._settings[cell], values | {"device": device}, notes, curve)
+                values |= {"device": device}
+                record = Record(self._settings[cell], values, notes, curve, survival(replicas))
                 self._records[self._key(cell)] = record
                 context.changed({} if self._has_code else {_file(cell): None})
                 if self._samples:

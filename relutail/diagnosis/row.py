@@ -8,6 +8,7 @@ import numpy as np
 
 from relutail.diagnosis.curves import curves
 from relutail.diagnosis.divergence import strays
+from relutail.diagnosis.far_tail import far_fields
 from relutail.diagnosis.tail import Tail, find_tail, has_settled
 from relutail.gate.optimizers import is_ready_made
 from relutail.gate.options import Cell
@@ -20,6 +21,10 @@ from relutail.theory.prediction import Prediction, predict_cell
 _MOST_DIVERGED = 0.01
 _FINEST_LR = 1e-5
 _CHANCE_DRIFT = 11  # replicas × drift passes this once in 1,000 with no mean, and less at d > 1
+_UNSETTLED = (
+    "The plain replicas had not reached stationarity. That bears on their curve and on the "
+    "block-sum α, and not on the far tail. Raise steps."
+)
 
 
 def diagnose(replicas: Replicas) -> tuple[dict[str, Any], list[Note], dict[str, np.ndarray]]:
@@ -34,11 +39,19 @@ def diagnose(replicas: Replicas) -> tuple[dict[str, Any], list[Note], dict[str, 
         values |= Tail("inconclusive", "The run diverged.")._asdict()
         notes = [Note("Over 1% of the replicas diverged, so there is no α. Lower lr.", "warning")]
     else:
-        paper, (tail, warnings) = _paper_estimate(replicas), find_tail(replicas, theory)
-        values |= asdict(paper) | tail._asdict()
+        paper, warnings = _paper_estimate(replicas), list[str]()
+        values |= asdict(paper)
+        if replicas.far is None:
+            tail, warnings = find_tail(replicas, theory)
+            values |= tail._asdict()
+        elif TASKS[cell.task].noisy and not has_settled(replicas):
+            warnings.append(_UNSETTLED)
         warnings += _run_warnings(replicas, curve, diverged)
         remarks = _remarks(paper, cell) + _run_remarks(cell, far_out)
         notes = [Note(text, "warning") for text in warnings] + list(map(Note, remarks))
+    if replicas.far is not None:
+        fields, said = far_fields(cell, replicas.far)
+        values, notes = values | fields, notes + said
     if not TASKS[cell.task].has_teacher:
         notes.append(Note("The mixture has no teacher, so log10_error is null.", "absent"))
     if not TASKS[cell.task].gated and cell.algorithm != "sgd":

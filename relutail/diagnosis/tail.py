@@ -31,7 +31,7 @@ class Tail(NamedTuple):
 
 
 _TOO_NEAR = Tail("inconclusive", "The late iterates do not reach far enough to tell.")
-_CLIPPED = Tail(
+CLIPPED = Tail(
     "no-power-law",
     "Clipping bounds the gradient, so there is no power tail: whatever looks like one ends where "
     "the gradients reach the bound.",
@@ -45,7 +45,7 @@ def find_tail(replicas: Replicas, theory: Prediction) -> tuple[Tail, list[str]]:
     if TASKS[cell.task].noisy:
         return _stationary(replicas, log_norm, theory)
     if cell.clip is not None:
-        return _CLIPPED, []
+        return CLIPPED, []
     tail = _of_last_iterates(log_norm)
     if tail.verdict != "power-law" or cell.task != "realizable":
         return tail, []
@@ -61,6 +61,13 @@ def find_tail(replicas: Replicas, theory: Prediction) -> tuple[Tail, list[str]]:
         "the steps."
     )
     return Tail("inconclusive", reason), []
+
+
+def judged_errors(replicas: Replicas) -> np.ndarray:
+    """Each finite replica's log ‖e‖: at the late steps if there is label noise, else the last."""
+    log_norm, cell = replicas.log_norm, replicas.cell
+    late = replicas.steps > _BURN_IN * cell.steps if TASKS[cell.task].noisy else slice(-1, None)
+    return log_norm[:, late][np.isfinite(log_norm[:, late]).all(axis=1)]
 
 
 def late_trend(replicas: Replicas, share: float) -> float:
@@ -94,13 +101,13 @@ def _stationary(
     too_few = Tail("inconclusive", "There are too few replicas or steps to measure a tail.")
     clipped = cell.clip is not None
     if late.shape[1] < 2:
-        return _CLIPPED if clipped else too_few, []
+        return CLIPPED if clipped else too_few, []
     if not (rungs := hill_ladder(late)) and not clipped:
         return too_few, []
     if abs(score := trend_score(late)) > TREND_SCORE:
         return _unsettled(f"the error is still {'rising' if score > 0 else 'falling'}. Raise steps")
     if clipped:
-        return _CLIPPED, []
+        return CLIPPED, []
     if lyapunov is None:
         return _without_theory(log_norm, late.size, rungs)
 

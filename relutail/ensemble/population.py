@@ -52,7 +52,9 @@ class Population:
         chosen = []
         for rows, distance in zip(np.hstack([present, past]), distances, strict=True):
             distinct, places = np.unique(distance, return_index=True)
-            chosen.append(np.resize(rows[places[distinct <= max(window.width, distinct[0])]], slots))
+            chosen.append(
+                np.resize(rows[places[distinct <= max(window.width, distinct[0])]], slots)
+            )
         self._blocks = _cut(whole._replace(entrants=_rows(states, np.concatenate(chosen))))
 
     def confine(self, level: np.ndarray, window: Window) -> None:

@@ -114,7 +114,9 @@ def _rounds(
         fell, escaped = reached < floor, ~(reached < ceiling)
         state = _where(fell, block.entrants, _where(escaped, state, moved))
         level = jnp.where(fell, entry_level, jnp.where(escaped, level, reached))
-        drawn = jax.vmap(partial(resample, log_usual=log_usual))((level - low) / width, log_weight, uniforms)
+        drawn = jax.vmap(partial(resample, log_usual=log_usual))(
+            (level - low) / width, log_weight, uniforms
+        )
         parent = (drawn.parent + first_slots).ravel()
         state, level = _rows((state, level.ravel()), parent)
         seen = _rows(state, (drawn.middle + first_slots).ravel())

@@ -1,7 +1,7 @@
 """Independent weighted ensembles that climb a chain's tail, in stretches that can be saved."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any
 
@@ -52,10 +52,10 @@ class Climb:
                 self._take_stretch(cores)
                 yield self._share_done()
 
-    def finish(self, report: Callable[[float], None] = lambda _: None) -> FarTail:
-        """Take the stretches that are left, giving `report` the share done, and read the result."""
-        for share in self.stretches():
-            report(share)
+    def finish(self) -> FarTail:
+        """Take any stretches that are left, and read the result."""
+        for _ in self.stretches():
+            pass
         return read(self.ladder)
 
     def snapshot(self) -> Snapshot:

@@ -42,7 +42,7 @@ def compiled(group: Group, mesh: Mesh, **compiler_options: Any) -> Callable:
 
     with settings_for(cell):
         state = ENGINES[cell.engine].initial(cell, next(origins(cell)))
-        p = _parameters([cell], np.arange(1), np.zeros((1, 1)))
+        p = parameters([cell], np.arange(1), np.zeros((1, 1)))
         step = jax.ShapeDtypeStruct((), np.int32, sharding=NamedSharding(mesh, WHOLE))
         leaves, structure = jax.tree.flatten(
             (
@@ -77,7 +77,7 @@ def advance_block(
     slots = [cells[min(slot, len(cells) - 1)] for slot in range(group.shape.slots)]
     lanes = np.minimum(np.arange(rows.start, rows.start + group.shape.lanes), rows.stop - 1)
     norms = np.stack([slot.teacher_norm[lanes] for slot in slots])
-    p = _parameters([slot.cell for slot in slots], lanes, norms)
+    p = parameters([slot.cell for slot in slots], lanes, norms)
     p = jax.tree.map(devices.scatter, p, PARAMETER_SPLITS)
     state = jax.tree.map(
         lambda *leaves: devices.scatter(np.stack([leaf[lanes] for leaf in leaves]), SPLIT),
@@ -111,7 +111,7 @@ def advance_block(
             kept[rows] = leaf[slot, :count]
 
 
-def _parameters(cells: Sequence[Cell], replica: np.ndarray, teacher_norm: np.ndarray) -> Parameters:
+def parameters(cells: Sequence[Cell], replica: np.ndarray, teacher_norm: np.ndarray) -> Parameters:
     own = {"replica": np.broadcast_to(replica, teacher_norm.shape), "teacher_norm": teacher_norm}
     shared = {n: [[getattr(cell, n)] for cell in cells] for n in PARAMETER_TYPES.keys() - own}
     values = shared | own

@@ -1,7 +1,6 @@
 """A cell's far tail: either engine's own step, as the chain of a weighted ensemble."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,45 +11,51 @@ from jax import Array
 from scipy import special
 
 from relutail.ensemble.population import ENSEMBLES
-from relutail.ensemble.reading import FarTail
 from relutail.ensemble.rounds import Chain
 from relutail.ensemble.run import SLOTS, Climb, Snapshot
-from relutail.gate import blocks, plan
+from relutail.gate import blocks, optimizers, plan
 from relutail.gate.engines import direct, in_turn, reduced, scaling, side_by_side
 from relutail.gate.engines.clock import Clock
 from relutail.gate.engines.program import Form, Program
 from relutail.gate.options import Cell
+from relutail.gate.replicas import InTraining
 from relutail.gate.tasks import TASKS, Parameters
 
 _FIRST_SLOT = np.uint32(2**31)  # slots draw as replicas whose numbers no plain replica has
-_LEAST_REACH = 1e8  # a norm: an optimiser may hide a clip, however small the noise is
+# Norms that a power law must pass. The user's own optimiser may hide a clip.
+_LEAST_REACH, _REACH_OF_OWN_CODE, _CLIPS_TO_PASS = 1e8, 1e12, 1e3
+_USUAL_SHARE = 0.05  # of the most steps, that a climb takes
 _MOST_VALUES, _MOST_STEPS = 6e10, 1_000_000
 _NEVER = np.iinfo(np.int32).max
 
 
 class CellClimb(Climb):
-    """The far tail of ‖e‖ in a cell, from the final `state` of its plain replicas."""
+    """The far tail of ‖e‖ in a cell, from where its plain replicas ended."""
 
-    def __init__(self, cell: Cell, state: Any, snapshot: Snapshot | None = None) -> None:
-        self.cell, (group,) = cell, plan.groups_for([cell])
+    def __init__(self, trained: InTraining, snapshot: Snapshot | None = None) -> None:
+        self.cell, self._trained = (cell := trained.cell), trained
+        (group,) = plan.groups_for([cell])
         program = group.program
         if program.attempts is not None:  # a stretch is never repeated, so failure must not occur
             program = replace(program, attempts=2 * program.attempts)
         step, options = _Step(program, group.shape.tiles), tuple(blocks.WIDEST_VECTORS.items())
         super().__init__(
-            Chain(step, _level, cell.optimizer is not None, options),
-            blocks._parameters([cell], np.arange(1), np.full((1, 1), teacher_norm(cell))),
-            state,
+            Chain(step, _level, cell.uses_optax, options),
+            blocks.parameters([cell], np.arange(1), np.full((1, 1), teacher_norm(cell))),
+            trained.state,
             seed=cell.seed,
             most_steps=most_steps(cell),
-            beyond=math.log(_LEAST_REACH),
-            snapshot=snapshot,
+            beyond=math.log(_reach(cell)),
+            snapshot=snapshot if snapshot and "climbing" in snapshot else None,
         )
 
+    def snapshot(self) -> Snapshot:
+        return self._trained.snapshot() | super().snapshot() | {"climbing": np.array(True)}
 
-def far_tail(cell: Cell, state: Any, report: Callable[[float], None] = lambda _: None) -> FarTail:
-    """`CellClimb` in one call. `report` is given the share that is done."""
-    return CellClimb(cell, state).finish(report)
+
+def work(cell: Cell) -> float:
+    """A guess at the climb's work, in the units of `plan.work`. It serves only to show progress."""
+    return cell.far_tail * _USUAL_SHARE * most_steps(cell) * _values_a_step(cell)
 
 
 def teacher_norm(cell: Cell) -> float:
@@ -65,8 +70,16 @@ def teacher_norm(cell: Cell) -> float:
 
 def most_steps(cell: Cell) -> int:
     """The bound on the effort: a fixed amount of work, but never fewer steps than the cell's."""
-    values = ENSEMBLES * SLOTS * plan.work(cell) / (cell.replicas * cell.steps)
-    return min(max(int(_MOST_VALUES / values), cell.steps), _MOST_STEPS)
+    return min(max(int(_MOST_VALUES / _values_a_step(cell)), cell.steps), _MOST_STEPS)
+
+
+def _values_a_step(cell: Cell) -> float:
+    return ENSEMBLES * SLOTS * plan.work(cell) / (cell.replicas * cell.steps)
+
+
+def _reach(cell: Cell) -> float:
+    own_code = cell.uses_optax and not isinstance(cell.optimizer, str)
+    return max(_REACH_OF_OWN_CODE if own_code else _LEAST_REACH, _CLIPS_TO_PASS * (cell.clip or 0))
 
 
 @dataclass(frozen=True)
@@ -79,6 +92,8 @@ class _Step:
     def __call__(self, p: Parameters, state: Any, slots: Array, number: Array) -> Any:
         teachers = jnp.broadcast_to(p.teacher_norm, (1, len(slots)))
         p = Parameters(**vars(p) | {"replica": _FIRST_SLOT + slots[None], "teacher_norm": teachers})
+        if self.program.optimizer is not None:
+            state = state._replace(optimizer=optimizers.rekeyed(state.optimizer, slots, number))
         clock = Clock(number, number, number + 1, window_opens=_NEVER, cells=1)
         stride = p, jax.tree.map(lambda leaf: leaf[None], state), number[None], clock
         if self.program.form is Form.DIRECT:

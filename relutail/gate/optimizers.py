@@ -107,6 +107,17 @@ def first_memory(made: Any, weights: np.ndarray, seed: int, rows: slice) -> Any:
     return jax.vmap(one_replica)(weights, np.arange(rows.start, rows.stop, dtype=np.uint32))
 
 
+def rekeyed(memory: Any, slots: jax.Array, number: jax.Array) -> Any:
+    """The states of these slots, with any random key made their own: clones must not share one."""
+    salt = jnp.stack([slots, jnp.full_like(slots, number)], axis=1)
+
+    def salted(leaf: jax.Array) -> jax.Array:
+        is_key = leaf.dtype == np.uint32 and leaf.shape[1:] in ((2,), (4,))
+        return leaf ^ jnp.tile(salt, leaf.shape[1] // 2) if is_key else leaf
+
+    return jax.tree.map(salted, memory)
+
+
 def update(made: Any, gradient: jax.Array, memory: Any, weights: jax.Array) -> tuple[Any, Any]:
     """`made.update`, on a state of plain arrays whose types it keeps."""
 

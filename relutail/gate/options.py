@@ -15,6 +15,7 @@ from relutail.options import Option, Settings, settle, table
 
 # Within this range no square of a scaled quantity leaves float32's.
 SMALLEST, LARGEST = 1e-9, 1e9
+SURVIVAL_POINTS = 128  # on every cell's curve, so that results can be joined and averaged
 
 
 def _tasks() -> Any:
@@ -187,6 +188,13 @@ class Cell(Recursion):
         "auto",
         partial(checks.choice, options=("auto", "direct", "reduced")),
         "auto, direct or reduced.",
+    )
+    far_tail: Option[bool] = Option(
+        bool,
+        False,
+        checks.switch,
+        "Also follow the tail far past what the replicas see, with a weighted ensemble.",
+        older=False,
     )
 
     @property

@@ -9,6 +9,7 @@ import numpy as np
 
 from relutail import devices
 from relutail.checks import InputError
+from relutail.ensemble.reading import FarTail
 from relutail.gate.engines.stretch import ENGINES
 from relutail.gate.options import Cell
 from relutail.gate.origins import origins
@@ -31,6 +32,7 @@ class Replicas:
     cosine: np.ndarray  # (replicas, steps): between e and the axis
     teacher_norm: np.ndarray
     raw: dict[str, np.ndarray]  # if asked for: last (over exp(last_scale)), start and teacher
+    far: FarTail | None = None  # if asked for
 
 
 class InTraining:

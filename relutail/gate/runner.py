@@ -6,9 +6,11 @@ Programs compile, and the next group trains, while the caller works on the cells
 import threading
 from collections.abc import Callable, Generator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 
 from relutail import devices
-from relutail.gate import blocks
+from relutail.gate import blocks, far_tail
+from relutail.gate.far_tail import CellClimb
 from relutail.gate.options import Cell
 from relutail.gate.plan import Group, groups_for, work
 from relutail.gate.replicas import InTraining, Replicas, Snapshot, bytes_needed, settings_for
@@ -22,11 +24,12 @@ def run(
     with_samples: bool = False,
     advanced: Callable[[float], None] = lambda _: None,
     snapshots: Mapping[Cell, Snapshot] | None = None,
-    paused: Callable[[list[InTraining]], None] = lambda _: None,
+    paused: Callable[[Sequence[InTraining | CellClimb]], None] = lambda _: None,
 ) -> Generator[Replicas, None, None]:
     """Yield each cell as it finishes, calling `advanced` with each further amount of `work`.
 
-    A cell with a snapshot carries on from it. Between legs, `paused` may take new ones.
+    A cell with a snapshot carries on from it. Between legs, and between the stretches of a far
+    tail, `paused` may take new ones.
     """
     snapshots = snapshots or {}
     groups = groups_for(cells, {cell: int(saved["done"]) for cell, saved in snapshots.items()})
@@ -64,6 +67,19 @@ def run(
                 paused(training)
         return training
 
+    def finish(training: InTraining) -> Replicas:
+        cell, before = training.cell, 0.0
+        if not cell.far_tail:
+            return training.finish(with_samples)
+        climb = CellClimb(training, snapshots.get(cell))
+        for share in climb.stretches():
+            with reporting:
+                advanced(max(share - before, 0) * far_tail.work(cell))
+            before = max(before, share)
+            if share < 1:
+                paused([climb])
+        return replace(training.finish(with_samples), far=climb.finish())
+
     with (
         ThreadPoolExecutor(_PROGRAMS_AHEAD) as compilers,
         ThreadPoolExecutor(devices.threads()) as cores,
@@ -78,7 +94,7 @@ def run(
                 if small and place + 1 < len(groups):
                     ahead = trainer.submit(train, place + 1)
                 while training:
-                    yield training.pop(0).finish(with_samples)
+                    yield finish(training.pop(0))
         finally:  # after Ctrl-C, each thread leaves at the end of its call
             stopped.set()
 

@@ -1,7 +1,7 @@
 """What defines a kind of result, and the parts from which its summary is made."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -27,6 +27,7 @@ class Drawing(NamedTuple):
     title: str
     panels: Mapping[str, Callable[["Axes"], None]]
     wide_first: bool = False  # the first panel has a row to itself
+    on_request: Collection[str] = ()  # panels that are drawn only when they are named
 
 
 @dataclass(frozen=True)

@@ -62,10 +62,12 @@ def plot(result: Any, panel: str | None = None, ax: "Axes | None" = None) -> "Fi
     there, in your own Matplotlib style, and `ax` is returned.
     """
     kind, dataset = _checked(result)
-    title, panels, wide_first = kind.drawing(dataset)
+    title, panels, wide_first, on_request = kind.drawing(dataset)
     if panel is not None or ax is not None:
         name = checks.choice("panel", next(iter(panels)) if panel is None else panel, panels)
         panels = {name: panels[name]}
+    else:
+        panels = {name: draw for name, draw in panels.items() if name not in on_request}
     if ax is not None:
         if not hasattr(ax, "plot"):
             raise InputError(f"ax must be one Matplotlib Axes, not a {type(ax).__name__}.")

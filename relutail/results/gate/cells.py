@@ -3,12 +3,13 @@
 import json
 import math
 from collections.abc import Sequence
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
 
-from relutail.gate.options import Cell
+from relutail.gate.options import SURVIVAL_POINTS, Cell
 from relutail.gate.sweeps import AXES, in_order
 from relutail.notes import Note
 from relutail.options import older_values, options_of
@@ -32,6 +33,11 @@ FIELDS: dict[str, tuple[str, Any]] = {
     "alpha_tail_low": ("lower end of its 95% interval", np.nan),
     "alpha_tail_high": ("upper end of its 95% interval", np.nan),
     "alpha_theory": ("predicted tail index", np.nan),
+    "log10_onset_level": ("log₁₀ of the norm at which the far tail's power law begins", np.nan),
+    "log10_onset_probability": ("log₁₀ of the chance of exceeding it", np.nan),
+    "log10_cutoff_level": ("log₁₀ of the norm at which the far tail is cut off", np.nan),
+    "log10_cutoff_probability": ("log₁₀ of the chance of exceeding it", np.nan),
+    "log10_probability_bound": ("log₁₀ of a bound on the chance past the curve's end", np.nan),
     "weight_norm": ("median last ‖w‖, in the mixture", np.nan),
     "regression_risk": ("median last regression risk, in the mixture", np.nan),
     "classification_error": ("median last classification error, in the mixture", np.nan),
@@ -40,6 +46,10 @@ FIELDS: dict[str, tuple[str, Any]] = {
     "note_kinds": ("each note's kind: remark, warning or absent", ""),
 }
 _SAMPLE = ["replica", "coordinate"]
+_SURVIVALS = "survival", "plain_survival"
+_NO_CURVE = dict.fromkeys(
+    ["log10_level", "log10_probability", "log10_probability_error"], np.zeros(0)
+)
 
 
 class Record(NamedTuple):
@@ -49,6 +59,7 @@ class Record(NamedTuple):
     values: Row  # the fields, but for the notes
     notes: list[Note]
     curve: dict[str, np.ndarray]  # `step`, and what was measured at each
+    survival: dict[str, dict[str, np.ndarray]]  # those of `_SURVIVALS` that it has, by their parts
 
 
 def result_of(records: Sequence[Record], axes: Sequence[str], command: str) -> xr.Dataset:
@@ -103,7 +114,7 @@ def records_of(result: xr.Dataset) -> list[Record]:
         texts, kinds = values.pop("notes").splitlines(), values.pop("note_kinds").split()
         notes = [Note(t.removeprefix("Warning: "), k) for t, k in zip(texts, kinds, strict=True)]
         settings = shared | {name: _plain(listed[name][i]) for name in own}
-        records.append(Record(settings, values, notes, _curve(curves, i)))
+        records.append(Record(settings, values, notes, _curve(curves, i), _survival(columns, i)))
     return records
 
 
@@ -111,7 +122,7 @@ def rows(result: xr.Dataset) -> list[Row]:
     shared, axes = options(result), axes_of(result)
     first = dict.fromkeys(["task", "algorithm", "engine", "d", "b", "lr"])
     found = []
-    for settings, values, notes, _ in records_of(result):
+    for settings, values, notes, *_ in records_of(result):
         swept = {name: v for name, v in settings.items() if name in axes or name not in shared}
         notes_as_text = {"notes": list(map(str, notes)), "note_kinds": [n.kind for n in notes]}
         found.append({name: settings.get(name) for name in first} | values | notes_as_text | swept)
@@ -123,6 +134,8 @@ def document(result: xr.Dataset) -> Row:
     if result["finished"].ndim == 0:
         for record in records_of(result):
             found["curve"] = {name: values.tolist() for name, values in record.curve.items()}
+            for name, parts in ({"survival": _NO_CURVE} | record.survival).items():
+                found[name] = {part: values.tolist() for part, values in parts.items()}
     return found
 
 
@@ -183,6 +196,11 @@ def _as_list(
             row[: len(record.curve["step"])] = record.curve.get(name, np.nan)
         if name != "step" or not alike:
             variables[f"curve_{name}"] = ("cell", "step" if alike else "point"), curves
+    for name, part in product(_SURVIVALS, _NO_CURVE):
+        own = [record.survival.get(name, _NO_CURVE)[part] for record in records]
+        if name == "survival" or any(map(len, own)):
+            lines = [line if len(line) else np.full(SURVIVAL_POINTS, np.nan) for line in own]
+            variables[f"{name}_{part}"] = ("cell", "survival_point"), np.array(lines)
     variables["finished"] = "cell", np.ones(len(records), bool)
     return xr.Dataset(variables, {"step": step} if alike else {}).set_coords(axes)
 
@@ -217,6 +235,16 @@ def _column(values: list[Any]) -> np.ndarray:
 
 def _plain(value: Any) -> Any:
     return None if isinstance(value, float) and math.isnan(value) else value
+
+
+def _survival(columns: dict[str, np.ndarray], cell: int) -> dict[str, dict[str, np.ndarray]]:
+    """One cell's survival curves. An older result has none, and a selection may lack a part."""
+    found = {}
+    for name in _SURVIVALS:
+        if all(f"{name}_{part}" in columns for part in _NO_CURVE):
+            parts = {part: np.atleast_1d(columns[f"{name}_{part}"][cell]) for part in _NO_CURVE}
+            found |= {name: parts} if np.isfinite(parts["log10_level"]).any() else {}
+    return found
 
 
 def _curve(curves: dict[str, Any], cell: int) -> dict[str, np.ndarray]:

@@ -1,5 +1,6 @@
 """The figure of a cell, or of a sweep over any options."""
 
+from collections.abc import Callable
 from functools import partial
 from itertools import cycle
 from typing import TYPE_CHECKING, Any
@@ -7,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import xarray as xr
 
+from relutail.results.gate import survival
 from relutail.results.gate.cells import Record, axes_of, options, records_of
-from relutail.results.gate.summary import task_and_size, value_text, varying
+from relutail.results.gate.summary import has_a_tail_to_measure, task_and_size, value_text, varying
 from relutail.results.kind import Drawing
 from relutail.results.style import GREY, is_ours, log_axis, shades
 
@@ -35,8 +37,11 @@ def drawing(result: xr.Dataset) -> Drawing:
     panels: dict[str, Any] = {name: partial(sweep.against, name=name) for name in _TITLES}
     if len(records) == 1:
         panels = {"alpha": partial(_one_cell, record=records[0])}
-    elif any(r.settings.get("noise") or np.isfinite(r.values["alpha_theory"]) for r in records):
+    elif any(map(has_a_tail_to_measure, records)):
         panels["alpha_tail"] = sweep.against_theory
+    panels["survival"] = sweep.survival
+    far = any(record.settings.get("far_tail") for record in records)
+    lone = len(records) == 1 and has_a_tail_to_measure(records[0]) and records[0].survival
     curves = [name for name in _CURVES if any(name in record.curve for record in records)]
     panels |= {
         name: partial(sweep.convergence, name=name, last=name == curves[-1]) for name in curves
@@ -48,7 +53,8 @@ def drawing(result: xr.Dataset) -> Drawing:
     task, size = task_and_size(
         shared | {n: records[0].settings.get(n) for n in named[1:] if counts.get(n) == 1}
     )
-    return Drawing(", ".join(filter(None, [task, *fixed, size])), panels)
+    title = ", ".join(filter(None, [task, *fixed, size]))
+    return Drawing(title, panels, on_request=() if far or lone else ("survival",))
 
 
 class _Sweep:
@@ -147,6 +153,14 @@ class _Sweep:
             ax.text(0.5, 0.5, "No cell has both", ha="center", color=GREY, transform=ax.transAxes)
         ax.set(xlabel="predicted α", ylabel="measured α", title="The true tail index")
 
+    def survival(self, ax: "Axes") -> None:
+        if len(self.records) == 1:
+            _legend(ax, survival.one_curve(ax, self.records[0]), loc="lower left")
+            return
+        style, keys = self._by_cell(ax)
+        own = survival.many_curves(ax, [(record, style(record)) for record in self.records])
+        _legend(ax, keys + own, loc="lower left")
+
     def convergence(self, ax: "Axes", name: str, last: bool) -> None:
         from matplotlib.collections import LineCollection
 
@@ -164,31 +178,36 @@ class _Sweep:
                     [ax.fill_between(*band, color=line.get_color(), alpha=0.2, label="10% to 90%")],
                 )
         else:
-            colours = dict(zip(self.values, shades(len(self.values)), strict=True))
-            # Dashes tell the other panels' lines apart, or only their algorithms if they are many.
-            line_of = (
-                self._line_of if len(self.lines) <= len(_DASHES) else partial(_setting, "algorithm")
-            )
-            dashes: dict[str, Any] = dict(
-                zip(dict.fromkeys(map(line_of, self.records)), cycle(_DASHES))
-            )
+            style, handles = self._by_cell(ax)
             curves = LineCollection(
                 [np.column_stack([r.curve["step"], r.curve[name]]) for r in records],
-                colors=[colours[r.settings.get(self.x)] for r in records],
-                linestyles=[dashes[line_of(r)] for r in records],
+                colors=[style(r)["color"] for r in records],
+                linestyles=[style(r)["linestyle"] for r in records],
                 linewidths=1,
             )
             ax.add_collection(curves)
             ax.autoscale_view()
-            keys = [(_label(self.x, v), colours[v], "-") for v in _thinned(self.values)]
-            keys += [(label, GREY, dash) for label, dash in dashes.items() if len(dashes) > 1]
-            handles = [ax.plot([], [], dash, color=c, label=label)[0] for label, c, dash in keys]
             if not is_ours(ax):
                 _legend(ax, handles)
             elif last:
                 _legend(ax, handles, loc="center left", bbox_to_anchor=(1, 0.5), handlelength=1.6)
         if name == "regression_risk":
             log_axis(ax, "y")
+
+    def _by_cell(self, ax: "Axes") -> tuple[Callable[[Record], dict[str, Any]], list[Any]]:
+        """The style of a cell's own curve, and the legend's keys to all the styles."""
+        colours = dict(zip(self.values, shades(len(self.values)), strict=True))
+        # Dashes tell the other panels' lines apart, or only their algorithms if they are many.
+        line_of = (
+            self._line_of if len(self.lines) <= len(_DASHES) else partial(_setting, "algorithm")
+        )
+        dashes = dict(zip(dict.fromkeys(map(line_of, self.records)), cycle(_DASHES)))
+        keys = [(_label(self.x, v), colours[v], "-") for v in _thinned(self.values)]
+        keys += [(label, GREY, dash) for label, dash in dashes.items() if len(dashes) > 1]
+        return (
+            lambda r: {"color": colours[r.settings.get(self.x)], "linestyle": dashes[line_of(r)]},
+            [ax.plot([], [], dash, color=c, label=label)[0] for label, c, dash in keys],
+        )
 
     def _line_of(self, record: Record) -> str:
         label = ", ".join(_setting(name, record) for name in self._others)

@@ -15,6 +15,11 @@ def varying(records: Sequence[Record], axes: Sequence[str]) -> dict[str, int]:
     return {name: len({record.settings.get(name) for record in records}) for name in names}
 
 
+def has_a_tail_to_measure(record: Record) -> bool:
+    asked = record.settings.get("noise") or record.settings.get("far_tail")
+    return bool(asked) or math.isfinite(record.values["alpha_theory"])
+
+
 def value_text(value: object) -> str:
     return f"{value:.10g}" if isinstance(value, float) else "none" if value is None else str(value)
 
@@ -47,9 +52,7 @@ def summary(result: xr.Dataset) -> Summary:
             record
         )
     for heading, members in tables.items():
-        noisy = any(
-            r.settings.get("noise") or math.isfinite(r.values["alpha_theory"]) for r in members
-        )
+        noisy = any(map(has_a_tail_to_measure, members))
         parts += ["", heading]
         for columns in (_paper_columns, _tail_columns) if noisy else (_paper_columns,):
             lines = [{down: value_text(r.settings.get(down))} | columns(r) for r in members]
@@ -57,6 +60,9 @@ def summary(result: xr.Dataset) -> Summary:
                 for line, record in zip(lines, members, strict=True):
                     shown = (str(note) for note in record.notes if note.kind != "absent")
                     line |= {"verdict": record.values["verdict"], "notes": notes.marks(shown)}
+            parts.append(Table(list(lines[0]), [list(line.values()) for line in lines]))
+        if len(records) > 1 and any(record.settings.get("far_tail") for record in members):
+            lines = [{down: value_text(r.settings.get(down))} | _far_columns(r) for r in members]
             parts.append(Table(list(lines[0]), [list(line.values()) for line in lines]))
     parts.append("")
     if len(records) == 1:
@@ -94,6 +100,17 @@ def _tail_columns(record: Record) -> dict[str, str]:
         "theory": number(row["alpha_theory"]),
         "diverged": f"{row['diverged']:.0f}",
     }
+
+
+def _far_columns(record: Record) -> dict[str, str]:
+    names = {
+        "tail begins": "onset_level",
+        "its chance": "onset_probability",
+        "cut off": "cutoff_level",
+        "that chance": "cutoff_probability",
+        "bound past the end": "probability_bound",
+    }
+    return {title: _power_of_ten(record.values[f"log10_{name}"]) for title, name in names.items()}
 
 
 def _interval(low: float, high: float, spec: str) -> str:

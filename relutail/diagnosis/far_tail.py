@@ -1,0 +1,28 @@
+"""A cell's verdict and fields, from its weighted ensemble. Theory has no say in them."""
+
+from typing import Any
+
+from relutail.diagnosis.tail import CLIPPED, Tail
+from relutail.ensemble.reading import FarTail
+from relutail.gate.options import Cell
+from relutail.notes import Note
+
+_PLACES = (
+    "log10_onset_level",
+    "log10_onset_probability",
+    "log10_cutoff_level",
+    "log10_cutoff_probability",
+    "log10_probability_bound",
+)
+
+
+def far_fields(cell: Cell, far: FarTail) -> tuple[dict[str, Any], list[Note]]:
+    tail = Tail(far.verdict, far.reason, far.alpha, far.alpha_low, far.alpha_high)
+    notes = []
+    if not far.stationary:
+        notes.append(Note(f"There is no far tail to measure. {far.reason}", "warning"))
+    elif far.verdict == "inconclusive" and cell.clip is not None:
+        tail = Tail(CLIPPED.verdict, f"{CLIPPED.reason} {far.reason}")
+    elif far.verdict == "inconclusive":
+        notes.append(Note(f"Even the far tail's ensemble cannot tell. {far.reason}", "warning"))
+    return tail._asdict() | {name: getattr(far, name) for name in _PLACES}, notes

@@ -1,0 +1,44 @@
+"""A cell's survival curves: what its plain replicas saw, and what the weighted ensemble did."""
+
+import math
+
+import numpy as np
+
+from relutail.diagnosis.tail import judged_errors
+from relutail.gate.options import SURVIVAL_POINTS
+from relutail.gate.replicas import Replicas
+
+_GROUPS = 32  # of replicas, whose spread gives the error: one replica's steps are not independent
+_FEWEST_ABOVE = 10
+_PARTS = "log10_level", "log10_probability", "log10_probability_error"
+
+Curve = dict[str, np.ndarray]
+
+
+def survival(replicas: Replicas) -> dict[str, Curve]:
+    """`survival` is the curve behind the verdict. If that is not the plain one, both are given."""
+    plain, far = _plain(judged_errors(replicas)), replicas.far
+    if far is None or len(far.log10_level) == 0:
+        return {"survival": plain} if plain else {}
+    places = np.arange(len(far.log10_level))
+    wanted = np.linspace(0, places[-1], SURVIVAL_POINTS)
+    curve = {part: np.interp(wanted, places, getattr(far, part)) for part in _PARTS}
+    return {"survival": curve} | ({"plain_survival": plain} if plain else {})
+
+
+def _plain(log_norm: np.ndarray) -> Curve:
+    """The share of `log_norm`, which has a row for each replica, at or above each of its levels."""
+    groups = [np.sort(rows, axis=None) for rows in np.array_split(log_norm, _GROUPS) if rows.size]
+    if len(groups) < 2:
+        return {}
+    ordered = np.sort(log_norm, axis=None)
+    count = len(ordered)
+    ranks = np.geomspace(count, np.clip(count // 100, 1, _FEWEST_ABOVE), SURVIVAL_POINTS).round()
+    levels = ordered[count - ranks.astype(int)]
+
+    sizes = np.array([len(group) for group in groups])[:, None]
+    above = sizes - np.array([np.searchsorted(group, levels) for group in groups])
+    share = above.sum(axis=0) / count
+    error = np.sqrt(len(groups) * np.var(above - sizes * share, axis=0, ddof=1)) / count
+    parts = levels.astype(float), np.log(share), error / share
+    return {name: part / math.log(10) for name, part in zip(_PARTS, parts, strict=True)}
