@@ -5,6 +5,7 @@ from typing import Any
 from relutail.diagnosis.tail import CLIPPED, Tail
 from relutail.ensemble.reading import FarTail
 from relutail.gate.options import Cell
+from relutail.gate.tasks import TASKS
 from relutail.notes import Note
 
 _PLACES = (
@@ -13,6 +14,10 @@ _PLACES = (
     "log10_cutoff_level",
     "log10_cutoff_probability",
     "log10_probability_bound",
+)
+_ONE_TEACHER = (
+    "The far curve is for a teacher of the median norm, while each plain replica draws its own. "
+    "That shifts the curve and not its index. Give teacher_norm to make the two alike."
 )
 
 
@@ -25,4 +30,8 @@ def far_fields(cell: Cell, far: FarTail) -> tuple[dict[str, Any], list[Note]]:
         tail = Tail(CLIPPED.verdict, f"{CLIPPED.reason} {far.reason}")
     elif far.verdict == "inconclusive":
         notes.append(Note(f"Even the far tail's ensemble cannot tell. {far.reason}", "warning"))
+    task = TASKS[cell.task]
+    teacher_matters = task.has_teacher and (task.gated or cell.weight_decay)
+    if teacher_matters and cell.teacher_norm is None and len(far.log10_level):
+        notes.append(Note(_ONE_TEACHER))
     return tail._asdict() | {name: getattr(far, name) for name in _PLACES}, notes

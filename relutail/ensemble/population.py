@@ -73,7 +73,7 @@ class Population:
         return {f"slots{i}": v for i, v in enumerate(jax.tree.leaves(_joined(self._blocks)))}
 
     def restore(self, saved: dict[str, np.ndarray]) -> None:
-        structure = jax.tree.structure(self._blocks[0])
+        structure: Any = jax.tree.structure(self._blocks[0])
         leaves = [np.array(saved[f"slots{i}"]) for i in range(structure.num_leaves)]
         self._blocks = _cut(structure.unflatten(leaves))
 

@@ -129,7 +129,7 @@ def _rounds(
     entry_level = level_of(block.entrants)
     no_mass = jnp.full((ensembles, CELLS), -jnp.inf, jnp.float32)
     moving = block.state, block.visitors, block.log_weight
-    start = *moving, level_of(block.state), no_mass, numbers[0]
+    start: tuple = *moving, level_of(block.state), no_mass, numbers[0]
     end, (rises, overflows) = lax.scan(take_round, start, uniforms)
     state, visitors, log_weight, level, log_mass, _ = end
     tally = Tally(log_mass, rises.mean(axis=0), overflows.any(axis=0), level, level_of(visitors))

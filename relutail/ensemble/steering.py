@@ -94,7 +94,8 @@ def _conclude(ladder: Ladder, half: int, square_rise: float, step_rise: float) -
     shares, halves = ladder.shares(2 * half, first), ladder.halves(half)
     bins = judging.readable_bins(shares, first)
     top, below = window.edge(bins), ladder.measured[-1].top if ladder.measured else window.low
-    moved = judging.movement(*judging.by_bin(halves, first), first, max(bins, 4))
+    earlier, later = judging.by_bin(halves, first)
+    moved = judging.movement(earlier, later, first, max(bins, 4))
     short = bins < _FEWEST_BINS or top < below + 2 * window.width
     scatter = math.inf if short else judging.scatter(shares)[bins // 2 : bins].mean()
     if not ladder.measured and _has_sunk(ladder, shares):

@@ -24,7 +24,7 @@ from relutail.gate.tasks import TASKS, Parameters
 _FIRST_SLOT = np.uint32(2**31)  # slots draw as replicas whose numbers no plain replica has
 # Norms that a power law must pass. The user's own optimiser may hide a clip.
 _LEAST_REACH, _REACH_OF_OWN_CODE, _CLIPS_TO_PASS = 1e8, 1e12, 1e3
-_USUAL_SHARE = 0.05  # of the most steps, that a climb takes
+_USUAL_SHARE = 0.02  # of the most steps, that a climb takes
 _MOST_VALUES, _MOST_STEPS = 6e10, 1_000_000
 _NEVER = np.iinfo(np.int32).max
 

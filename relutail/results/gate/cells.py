@@ -239,7 +239,7 @@ def _plain(value: Any) -> Any:
 
 def _survival(columns: dict[str, np.ndarray], cell: int) -> dict[str, dict[str, np.ndarray]]:
     """One cell's survival curves. An older result has none, and a selection may lack a part."""
-    found = {}
+    found: dict[str, dict[str, np.ndarray]] = {}
     for name in _SURVIVALS:
         if all(f"{name}_{part}" in columns for part in _NO_CURVE):
             parts = {part: np.atleast_1d(columns[f"{name}_{part}"][cell]) for part in _NO_CURVE}

@@ -16,7 +16,7 @@ _SLOPE_ABOVE = 0.05  # of the curve's fall: where the predicted slope is drawn, 
 
 
 def one_curve(ax: "Axes", record: Record) -> list[Any]:
-    """With its band, what plain replicas saw, and the predicted slope. Returns the legend's keys."""
+    """With what plain replicas saw, and the predicted slope. Returns the legend's keys."""
     handles, curves, row = [], record.survival, record.values
     if "survival" in curves:
         level, probability, error = _parts(curves["survival"])
@@ -68,7 +68,7 @@ def _frame(ax: "Axes", records: Sequence[Record]) -> None:
 
     curves = [_parts(r.survival["survival"]) for r in records if "survival" in r.survival]
     norm = "‖w‖" if all("regression_risk" in r.curve for r in records) else "‖w − w*‖"
-    ax.set(xlabel=f"log10 of the norm {norm}", ylabel="log10 of the chance of exceeding it")
+    ax.set(xlabel="log10 x", ylabel=f"log10 P({norm} > x)")
     ax.set_title("The survival curve")
     if not curves:
         ax.text(0.5, 0.5, "No curve", ha="center", color=GREY, transform=ax.transAxes)
