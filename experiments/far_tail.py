@@ -1,6 +1,6 @@
 """The far tail against theory and against known laws: python -m experiments.far_tail [PART ...]
 
-The parts are grid, wide (the grid at d = 100, which takes longest), known, light and command.
+The parts are grid, wide (the grid at d = 100, which takes longest), known, plain, light and command.
 """
 
 import argparse
@@ -16,6 +16,7 @@ import numpy as np
 import optax
 from scipy import optimize
 
+import relutail
 from experiments.known_chains import autoregression, queue, walk
 from relutail import devices
 from relutail.ensemble.reading import FarTail
@@ -113,6 +114,28 @@ def known(seed: int, repeats: int = 10) -> None:
         )
 
 
+def plain(seed: int) -> None:
+    """The ensemble's curve against that of many plain replicas, down to 1e-5."""
+    cells = [EXAMPLE, {"task": "noisy", "d": 2, "b": 1, "lr": 0.5}]
+    cells += [cell | {"teacher_norm": math.sqrt(cell["d"])} for cell in cells]
+    cells += [{"task": "regression", "d": 30, "b": 8, "lr": 0.4}, cells[2] | {"clip": 10}]
+    for cell in cells:
+        run = relutail.simulate(**cell, replicas=10_000, seed=seed, far_tail=True, progress=False)
+        levels, chance = run.plain_survival_log10_level, run.plain_survival_log10_probability
+        seen = (levels > run.survival_log10_level[0]) & (chance > -5)
+        far, error = (
+            np.interp(levels, run.survival_log10_level, run[f"survival_log10_probability{part}"])
+            for part in ("", "_error")
+        )
+        gap = abs(far - chance)[seen]
+        score = gap / np.hypot(error, run.plain_survival_log10_probability_error)[seen]
+        print(
+            f"{cell}: log10 P differs by at most {gap.max():.3f}; in standard errors by "
+            f"{np.sqrt(np.mean(score**2)):.1f} (rms) and {score.max():.1f} at most",
+            flush=True,
+        )
+
+
 def light(seed: int) -> None:
     chains = {
         "Gaussian AR(0.5)": autoregression(0.5),
@@ -155,7 +178,7 @@ def command(repeats: int = 3) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["grid", "wide", "known", "light", "command"])
+    parser.add_argument("parts", nargs="*")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--rules", nargs="+", default=list(RULES), choices=RULES)
     given = parser.parse_args()
@@ -163,10 +186,11 @@ def main() -> None:
         "grid": lambda: grid(GRID, given.seed, given.rules),
         "wide": lambda: grid(WIDE, given.seed, given.rules),
         "known": lambda: known(given.seed),
+        "plain": lambda: plain(given.seed),
         "light": lambda: light(given.seed),
         "command": command,
     }
-    for part in given.parts:
+    for part in given.parts or parts:
         parts[part]()
 
 
