@@ -1,6 +1,6 @@
 """The far tail against theory and against known laws: python -m experiments.far_tail [PART ...]
 
-The parts are grid, wide (the grid at d = 100, which takes longest), known, plain, light and command.
+The parts are grid, wide (the grid at d = 100, the longest), known, plain, light and command.
 """
 
 import argparse

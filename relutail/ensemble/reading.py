@@ -15,6 +15,7 @@ _FURTHEST_PAST_GOAL = 8 * DECADE
 _LIGHT, _RAREST = 100 * DECADE, 1000 * DECADE  # in nats: where a steepening curve, or any, is left
 _LEAST_FALL = 3 * DECADE  # of a power law's probability, for it to be more than the body
 _LEAST_LIGHT_FALL = 6 * DECADE  # for no power law: the body of one steepens too
+_FALL_PAST_CUT_OFF = 10 * DECADE
 _UNSEEN = 2.0  # nats at the curve's end, in which much of the probability is reckoned, not seen
 _MOVING = {
     End.RISING: "The chain is not stationary: its norm is still rising.",
@@ -59,6 +60,8 @@ def is_far_enough(ladder: Ladder) -> bool:
     density = joined(ladder.measured)
     fall, past_goal = -density.log_survival()[0, -1], density.edges[-1] - ladder.goal
     if fall > _RAREST or (fall > _LIGHT and shape.steepens(density)):
+        return True
+    if _is_past_a_cut_off(density):
         return True
     if past_goal < 0:
         return False
@@ -135,6 +138,13 @@ def _power_law(ladder: Ladder, density: Density) -> Straight | None:
         return None
     straight = shape.straight_end(ladder.measured, density)
     return straight if straight and straight.margin < _WIDEST_MARGIN * straight.alpha else None
+
+
+def _is_past_a_cut_off(density: Density) -> bool:
+    if not shape.steepens(density) or (cut := shape.cut_off(density)) is None:
+        return False
+    log_survival = density.log_survival()[0]
+    return bool(np.interp(cut, density.edges, log_survival) - log_survival[-1] > _FALL_PAST_CUT_OFF)
 
 
 def _runs_away(density: Density) -> bool:

@@ -96,7 +96,12 @@ def _conclude(ladder: Ladder, half: int, square_rise: float, step_rise: float) -
     top, below = window.edge(bins), ladder.measured[-1].top if ladder.measured else window.low
     earlier, later = judging.by_bin(halves, first)
     moved = judging.movement(earlier, later, first, max(bins, 4))
-    short = bins < _FEWEST_BINS or top < below + 2 * window.width
+    behind = top < below + 2 * window.width
+    # Narrowed for a wall, a window may end below the last one. It then takes over part of that.
+    handover = max([window.edge(BINS // 2), *(one.top for one in ladder.measured[-2:-1])])
+    narrowed = any(window.width < one.window.width / 2 for one in ladder.measured[-1:])
+    takes_over = behind and narrowed and top > handover + 4 * window.width
+    short = bins < _FEWEST_BINS or (behind and not takes_over)
     scatter = math.inf if short else judging.scatter(shares)[bins // 2 : bins].mean()
     if not ladder.measured and _has_sunk(ladder, shares):
         ladder.end = End.FALLING
@@ -107,10 +112,12 @@ def _conclude(ladder: Ladder, half: int, square_rise: float, step_rise: float) -
     elif short:
         ladder.end = End.TOO_STEEP
     else:
+        before = ladder.measured.copy()
+        if takes_over:
+            ladder.measured[-1] = before[-1]._replace(top=handover + window.width)
         ladder.measured.append(Measured(window, top, halves))
         if _leaps(ladder):
-            ladder.measured.pop()
-            ladder.end = End.LEAPS
+            ladder.measured, ladder.end = before, End.LEAPS
         elif reading.is_far_enough(ladder):
             ladder.end = End.FAR_ENOUGH
         else:
