@@ -17,7 +17,7 @@ _PLACES = (
 )
 _ONE_TEACHER = (
     "The far curve is for a teacher of the median norm, while each plain replica draws its own. "
-    "That shifts the curve and not its index. Give teacher_norm to make the two alike."
+    "That shifts the curve{}. Give teacher_norm to make the two alike."
 )
 
 
@@ -33,5 +33,8 @@ def far_fields(cell: Cell, far: FarTail) -> tuple[dict[str, Any], list[Note]]:
     task = TASKS[cell.task]
     teacher_matters = task.has_teacher and (task.gated or cell.weight_decay)
     if teacher_matters and cell.teacher_norm is None and len(far.log10_level):
-        notes.append(Note(_ONE_TEACHER))
+        index_too = cell.algorithm == "linear-update"
+        notes.append(
+            Note(_ONE_TEACHER.format(", and its index" if index_too else ", not its index"))
+        )
     return tail._asdict() | {name: getattr(far, name) for name in _PLACES}, notes

@@ -37,6 +37,7 @@ class Ladder:
     slope: float = 0.0  # expected in the window
     refits: int = 0
     doublings: int = 0
+    moved: int = 0  # which way the weight had moved, if any, when a window was last judged
     goal: float = math.inf  # the level that a power law must reach
     steps: int = 0
     end: End = End.NOT_YET
@@ -68,13 +69,14 @@ class Ladder:
     @classmethod
     def from_arrays(cls, saved: dict[str, np.ndarray]) -> "Ladder":
         window, *others = (Window(a, b, int(c), d, e) for a, b, c, d, e in saved["window"].tolist())
+        numbers = "slope", "refits", "doublings", "moved", "goal", "steps"
         return cls(
             measured=list(map(Measured, others, saved["top"].tolist(), saved["log_mass"])),
             window=window,
             tallies=list(saved["tallies"]),
             medians=saved["medians"].tolist(),
             end=End(int(saved["end"])),
-            **{n: saved[n].item() for n in ("slope", "refits", "doublings", "goal", "steps")},
+            **{name: saved[name].item() for name in numbers},
         )
 
 

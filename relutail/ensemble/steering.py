@@ -106,7 +106,10 @@ def _conclude(ladder: Ladder, half: int, square_rise: float, step_rise: float) -
     if not ladder.measured and _has_sunk(ladder, shares):
         ladder.end = End.FALLING
     elif moved and ladder.doublings == _MOST_DOUBLINGS:
-        ladder.end = End.RISING if moved > 0 else End.FALLING
+        if moved == ladder.moved:
+            ladder.end = End.RISING if moved > 0 else End.FALLING
+        else:  # a rare jump can look like a drift, but not twice running
+            del ladder.tallies[-2 * half :]
     elif moved or scatter > _SCATTERS[ladder.doublings]:
         ladder.doublings += 1
     elif short:
@@ -122,6 +125,7 @@ def _conclude(ladder: Ladder, half: int, square_rise: float, step_rise: float) -
             ladder.end = End.FAR_ENOUGH
         else:
             _move_up(ladder, shares, bins, min(overlap(square_rise), bins - 4), step_rise)
+    ladder.moved = moved
 
 
 def _has_sunk(ladder: Ladder, shares: np.ndarray) -> bool:
