@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from experiments.known_chains import autoregression, queue, walk
+from relutail.ensemble import judging, steering
 
 slow = pytest.mark.slow
 
@@ -72,6 +73,19 @@ def test_a_chain_that_is_not_stationary_gets_no_curve(chain):
     found = chain.climb(6).finish()
     assert (found.verdict, found.stationary) == ("inconclusive", False)
     assert len(found.log10_level) == 0
+
+
+@slow
+@pytest.mark.parametrize(
+    ("moves", "stationary"), [([0, 0, 0, -1], True), ([0, 0, 0, -1, -1], False)]
+)
+def test_only_a_movement_that_is_seen_twice_running_is_a_drift(moves, stationary, monkeypatch):
+    seen = iter(moves)
+    monkeypatch.setattr(judging, "movement", lambda *_: next(seen, 0))
+    monkeypatch.setattr(steering, "_SCATTERS", (0, 0, 0, math.inf))  # on to the longest run
+    found = queue(16, 20).climb(9, most_steps=40_000).finish()
+    assert next(seen, None) is None
+    assert found.stationary == stationary
 
 
 def test_a_climb_that_runs_out_of_steps_says_so_and_gives_a_bound():
