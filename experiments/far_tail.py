@@ -70,7 +70,11 @@ def grid(settings: list[tuple], seed: int, rules: list[str]) -> None:
     for rule in rules:
         for d, b, alpha, noise in settings:
             lr, count = lr_for(alpha, d, b, rule != "regression"), count + 1
-            cell = make_cell(d=d, b=b, lr=lr, noise=noise, seed=seed + count, **RULES[rule])
+            options = {"d": d, "b": b, "noise": noise, "seed": seed + count} | RULES[rule]
+            if rule == "linear-update":  # as near to its own divergence as SGD is to its
+                edge = predict_cell(make_cell(lr=lr, **options), with_step_sizes=True).lr_diverges
+                lr *= edge / Multiplier(d, b, gated=True).lr_diverges()
+            cell = make_cell(lr=lr, **options)
             theory = predict_cell(cell, with_step_sizes=False)
             found, cost = timed(CellClimb(trained(cell)).finish)
             line = f"{rule:13} d={d:<3} b={b:<2} lr={lr:<6.4g} σ={noise:<2} {cost}  "

@@ -130,7 +130,8 @@ def _rounds(
     no_mass = jnp.full((ensembles, CELLS), -jnp.inf, jnp.float32)
     moving = block.state, block.visitors, block.log_weight
     start: tuple = *moving, level_of(block.state), no_mass, numbers[0]
-    end, (rises, overflows) = lax.scan(take_round, start, uniforms)
+    end, watched = lax.scan(take_round, start, uniforms)
+    rises, overflows = watched
     state, visitors, log_weight, level, log_mass, _ = end
     tally = Tally(log_mass, rises.mean(axis=0), overflows.any(axis=0), level, level_of(visitors))
     return (state, visitors, log_weight), tally
