@@ -159,7 +159,7 @@ class _Sweep:
             return
         style, keys = self._by_cell(ax)
         own = survival.many_curves(ax, [(record, style(record)) for record in self.records])
-        _legend(ax, keys + own, loc="lower left")
+        _legend(ax, keys + own, loc="best")
 
     def convergence(self, ax: "Axes", name: str, last: bool) -> None:
         from matplotlib.collections import LineCollection
