@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 import optax
-from scipy import optimize
+from scipy import interpolate, optimize
 
 import relutail
 from experiments.known_chains import autoregression, queue, walk
@@ -128,7 +128,9 @@ def plain(seed: int) -> None:
         levels, chance = run.plain_survival_log10_level, run.plain_survival_log10_probability
         seen = (levels > run.survival_log10_level[0]) & (chance > -5)
         far, error = (
-            np.interp(levels, run.survival_log10_level, run[f"survival_log10_probability{part}"])
+            interpolate.pchip_interpolate(
+                run.survival_log10_level, run[f"survival_log10_probability{part}"], levels
+            )
             for part in ("", "_error")
         )
         gap = abs(far - chance)[seen]

@@ -20,9 +20,14 @@ def survival(replicas: Replicas) -> dict[str, Curve]:
     plain, far = _plain(judged_errors(replicas)), replicas.far
     if far is None or len(far.log10_level) == 0:
         return {"survival": plain} if plain else {}
+    from scipy.interpolate import pchip_interpolate  # slow to import, and few runs need it
+
     places = np.arange(len(far.log10_level))
-    wanted = np.linspace(0, places[-1], SURVIVAL_POINTS)
-    curve = {part: np.interp(wanted, places, getattr(far, part)) for part in _PARTS}
+    levels = np.interp(np.linspace(0, places[-1], SURVIVAL_POINTS), places, far.log10_level)
+    # In the body, chords would lie below the curve by more than its error.
+    curve = {
+        part: pchip_interpolate(far.log10_level, getattr(far, part), levels) for part in _PARTS
+    }
     return {"survival": curve} | ({"plain_survival": plain} if plain else {})
 
 
