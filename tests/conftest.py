@@ -1,4 +1,5 @@
 import json
+import os
 from typing import NamedTuple
 
 import jax
@@ -6,6 +7,9 @@ import pytest
 from hypothesis import settings
 
 from relutail.cli import run
+
+# Workers inherit this. With a pool of threads in each, BLAS spins and takes ten times as long.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

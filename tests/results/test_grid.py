@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import relutail
+from relutail.gate.options import SURVIVAL_POINTS
 from relutail.gate.sweeps import AXES
 from relutail.results.folder import ResultFolder
 from relutail.results.gate.cells import records_of, result_of, unpack
@@ -35,7 +36,7 @@ def test_eighty_distinct_cells_take_the_room_of_eighty(tmp_path):
     table, cell = relutail.table(saved), saved.sel(d=30, b=51, lr=0.3)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert (tmp_path / "result.nc").stat().st_size < 80 * 5000
+    assert (tmp_path / "result.nc").stat().st_size < 80 * (5000 + 3 * 8 * SURVIVAL_POINTS)
     assert peak < 50e6
     assert saved.alpha.shape == (1, 80, 80, 80)
     assert table.alpha.tolist() == table.lr.tolist() and len(table) == 80

@@ -39,8 +39,9 @@ def drawing(result: xr.Dataset) -> Drawing:
         panels = {"alpha": partial(_one_cell, record=records[0])}
     elif any(map(has_a_tail_to_measure, records)):
         panels["alpha_tail"] = sweep.against_theory
-    panels["survival"] = sweep.survival
     far = any(record.settings.get("far_tail") for record in records)
+    if far or any(record.survival for record in records):
+        panels["survival"] = sweep.survival
     lone = len(records) == 1 and has_a_tail_to_measure(records[0]) and records[0].survival
     curves = [name for name in _CURVES if any(name in record.curve for record in records)]
     panels |= {
