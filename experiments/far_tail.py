@@ -104,7 +104,7 @@ def known(seed: int, repeats: int = 10) -> None:
         "walk with a hidden heading, α = 4": walk(4, stride=0.05, turning=0.05),
     }
     for name, chain in chains.items():
-        runs = [chain.climb(seed + repeat).finish() for repeat in range(repeats)]
+        runs = [chain.climb(seed + repeat, beyond=20).finish() for repeat in range(repeats)]
         at_30 = [np.argmin(abs(found.log10_probability + 30)) for found in runs]
         misses = np.array([chain.log10_misses(f)[i] for f, i in zip(runs, at_30, strict=True)])
         stated = np.mean([f.log10_probability_error[i] for f, i in zip(runs, at_30, strict=True)])

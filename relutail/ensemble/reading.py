@@ -118,9 +118,10 @@ def read(ladder: Ladder) -> FarTail:
     found = replace(found, log10_probability_bound=bound)
     past = f"past a norm of {_power(level[-1])} has probability below {_power(bound)}"
     followed = ladder.end is not End.OUT_OF_STEPS and -rows[0, -1] > _LEAST_LIGHT_FALL
-    if followed and shape.steepens(density):
+    cut = shape.cut_off(density)
+    if followed and (cut is not None or shape.steepens(density)):
         found = replace(found, verdict="no-power-law")
-        if (cut := shape.cut_off(density)) is None:
+        if cut is None:
             return replace(found, reason=f"The curve steepens to its end, and anything {past}.")
         return replace(
             found,

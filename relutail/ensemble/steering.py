@@ -99,7 +99,7 @@ def _conclude(ladder: Ladder, half: int, square_rise: float, step_rise: float) -
     behind = top < below + 2 * window.width
     # Narrowed for a wall, a window may end below the last one. It then takes over part of that.
     handover = max([window.edge(BINS // 2), *(one.top for one in ladder.measured[-2:-1])])
-    narrowed = any(window.width < one.window.width / 2 for one in ladder.measured[-1:])
+    narrowed = any(window.width < 0.75 * one.window.width for one in ladder.measured[-1:])
     takes_over = behind and narrowed and top > handover + 4 * window.width
     short = bins < _FEWEST_BINS or (behind and not takes_over)
     scatter = math.inf if short else judging.scatter(shares)[bins // 2 : bins].mean()
