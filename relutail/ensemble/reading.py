@@ -118,17 +118,17 @@ def read(ladder: Ladder) -> FarTail:
     found = replace(found, log10_probability_bound=bound)
     past = f"past a norm of {_power(level[-1])} has probability below {_power(bound)}"
     followed = ladder.end is not End.OUT_OF_STEPS and -rows[0, -1] > _LEAST_LIGHT_FALL
-    cut = shape.cut_off(density)
-    if followed and (cut is not None or shape.steepens(density)):
-        found = replace(found, verdict="no-power-law")
-        if cut is None:
-            return replace(found, reason=f"The curve steepens to its end, and anything {past}.")
+    if followed and (cut := shape.cut_off(density)) is not None:
         return replace(
             found,
+            verdict="no-power-law",
             reason=f"The tail is cut off near a norm of {_power(cut / DECADE)}: anything {past}.",
             log10_cutoff_level=cut / DECADE,
             log10_cutoff_probability=probability_at(cut),
         )
+    if followed and shape.steepens(density):
+        reason = f"The curve steepens to its end, and anything {past}."
+        return replace(found, verdict="no-power-law", reason=reason)
     return replace(found, reason=f"{_OBSTACLES[ladder.end]}: any tail {past}.")
 
 

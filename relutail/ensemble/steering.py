@@ -23,6 +23,7 @@ _MOST_REFITS, _MOST_DOUBLINGS = 5, 3
 _SCATTERS = 0.3, 0.3, 0.6, math.inf  # above which a window is run twice as long, by its doublings
 _FEWEST_STRETCHES_A_HALF = 6
 _FEWEST_BINS = 12  # that a window must add up to, or the climb would not advance
+_NARROWED = 0.75  # of the last window's width; above a half, so that a halved window counts
 _STEEPEST = 2.5  # nats a bin
 _MISMATCH_SCORE, _MISMATCH_NATS = 4.0, 0.5
 
@@ -99,7 +100,7 @@ def _conclude(ladder: Ladder, half: int, square_rise: float, step_rise: float) -
     behind = top < below + 2 * window.width
     # Narrowed for a wall, a window may end below the last one. It then takes over part of that.
     handover = max([window.edge(BINS // 2), *(one.top for one in ladder.measured[-2:-1])])
-    narrowed = any(window.width < 0.75 * one.window.width for one in ladder.measured[-1:])
+    narrowed = any(window.width < _NARROWED * one.window.width for one in ladder.measured[-1:])
     takes_over = behind and narrowed and top > handover + 4 * window.width
     short = bins < _FEWEST_BINS or (behind and not takes_over)
     scatter = math.inf if short else judging.scatter(shares)[bins // 2 : bins].mean()

@@ -22,6 +22,7 @@ slow = pytest.mark.slow
     ids=["queue", "long jumps", "hidden heading"],
 )
 def test_a_known_power_law_is_right_down_to_1e_minus_30(chain):
+    # Left to itself, a climb ends once it knows the index, which may be short of 1e-30.
     found = chain.climb(3, beyond=20).finish()
     assert found.verdict == "power-law"
     assert found.alpha_low < chain.alpha < found.alpha_high < 1.15 * chain.alpha
