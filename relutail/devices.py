@@ -8,7 +8,7 @@ import shutil
 import signal
 import subprocess
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any, TypeVar
 
 import jax
@@ -93,6 +93,12 @@ def own_settings(x64: bool | None = None) -> Iterator[None]:
         jax.disable_jit(False),
     ):
         yield
+
+
+def without_mesh() -> AbstractContextManager:
+    """Set aside a mesh that the user made current, which our arrays would be laid out on."""
+    in_use = not jax.sharding.get_abstract_mesh().empty
+    return jax.set_mesh(None) if in_use else nullcontext()  # type: ignore[arg-type]
 
 
 def describe_devices() -> str:

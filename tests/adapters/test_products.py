@@ -1,0 +1,87 @@
+"""Each framework's gradients and Hessian-vector products, against plain JAX on the same network."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from relutail.adapters.choose import adapted
+
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+RNG = np.random.default_rng(0)
+FIRST, LAST, X, Y = (RNG.standard_normal(s, np.float32) for s in [(3, 4), (4, 2), (9, 3), (9, 2)])
+ROWS = np.array([4, 0, 4, 7], np.int32)
+
+
+def squared(model, batch):
+    return ((model(batch[0]) - batch[1]) ** 2).mean()
+
+
+def reference(first, rows):
+    return squared(lambda x: jnp.tanh(x @ first.reshape(3, 4)) @ LAST, (X[rows], Y[rows]))
+
+
+def pytree():
+    def loss(p, batch):
+        return squared(lambda x: p["act"](x @ p["first"]) @ jax.lax.stop_gradient(p["last"]), batch)
+
+    return loss, {"first": FIRST, "last": LAST, "act": jnp.tanh, "count": np.int32(3)}
+
+
+def nnx_module():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+    class Net(nnx.Module):
+        def __init__(self):
+            self.first, self.last = nnx.Param(jnp.array(FIRST)), nnx.Variable(jnp.array(LAST))
+
+        def __call__(self, x):
+            return jnp.tanh(x @ self.first[...]) @ self.last[...]
+
+    return squared, Net()
+
+
+def equinox_module():
+    eqx = pytest.importorskip("equinox")
+
+    class Net(eqx.Module):
+        first: jax.Array
+        last: jax.Array
+        gain: float = 1.0
+
+        def __call__(self, x):
+            return self.gain * jnp.tanh(x @ self.first) @ jax.lax.stop_gradient(self.last)
+
+    return squared, Net(jnp.array(FIRST), jnp.array(LAST))
+
+
+def torch_module():
+    torch = pytest.importorskip("torch")
+
+    class Net(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.unused = (torch.nn.Parameter(torch.tensor(FIRST)) for _ in range(2))
+            self.last = torch.nn.Parameter(torch.tensor(LAST), requires_grad=False)
+
+        def forward(self, x):
+            return torch.tanh(x @ self.first) @ self.last
+
+    return squared, Net()
+
+
+@pytest.mark.parametrize("make", [pytree, nnx_module, equinox_module, torch_module])
+def test_an_adapter_gives_the_derivatives_of_what_is_trained(make):
+    vectors, first = RNG.standard_normal((2, 12), np.float32), FIRST.ravel()
+    with adapted(*make(), (X, Y), 4, 100) as model:
+        assert (list(model.paths), list(model.shapes), model.examples) == (["first"], [(3, 4)], 9)
+        assert not any(model.randomness(ROWS)) and model.example_bytes() > 0
+        value, gradient = model.loss_and_gradient(ROWS, 0)
+        assert value == pytest.approx(float(reference(first, ROWS)), rel=1e-5)
+        expected = jax.grad(reference)(first, ROWS)
+        np.testing.assert_allclose(model.flat(gradient), expected, atol=1e-5)
+        (each,) = model.example_gradients(ROWS, 0)
+        expected = [jax.grad(reference)(first, row) for row in ROWS[:, None]]
+        np.testing.assert_allclose(np.asarray(each).reshape(4, 12), expected, atol=1e-5)
+        expected = vectors @ jax.hessian(reference)(first, ROWS)
+        np.testing.assert_allclose(model.hessian_products(ROWS, vectors, 0), expected, atol=1e-4)
