@@ -11,6 +11,7 @@ import numpy as np
 
 from relutail.checks import InputError
 from relutail.sgn.extra import from_extra
+from relutail.sgn.pickled import as_records
 
 
 class Download(NamedTuple):
@@ -36,6 +37,7 @@ CIFAR_ARCHIVE = Download(
     "c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd",
 )
 _CIFAR_BATCHES = [f"data_batch_{number}.bin" for number in range(1, 6)]
+_CIFAR_PICKLES = [name.removesuffix(".bin") for name in _CIFAR_BATCHES]  # as torchvision has them
 _CIFAR_RECORD = 1 + 3 * 32 * 32
 _UNREADABLE = OSError, EOFError, zlib.error, tarfile.TarError
 _REMEDY = "Fetch it again, or leave out data_dir to have it downloaded."
@@ -44,7 +46,7 @@ _REMEDY = "Fetch it again, or leave out data_dir to have it downloaded."
 def mnist(folder: Path | None) -> tuple[np.ndarray, np.ndarray]:
     """The training images, (n, 28, 28, 1), and their labels."""
     images_file, labels_file = (
-        _locate(folder, file, file.name.removesuffix(".gz"), ("mnist", "MNIST/raw"))
+        _locate(folder, file, [file.name.removesuffix(".gz")], ("mnist", "MNIST/raw"))
         for file in (MNIST_IMAGES, MNIST_LABELS)
     )
     images, labels = read_idx(images_file, (28, 28)), read_idx(labels_file, ())
@@ -79,15 +81,20 @@ def read_idx(file: Path, item_shape: tuple[int, ...]) -> np.ndarray:
 
 def cifar10(folder: Path | None) -> tuple[np.ndarray, np.ndarray]:
     """The training images, (n, 32, 32, 3), and their labels."""
-    inside = "cifar-10-batches-bin", "cifar10", "cifar10/cifar-10-batches-bin"
-    found = _locate(folder, CIFAR_ARCHIVE, _CIFAR_BATCHES[0], inside)
+    versions = "", "cifar-10-batches-bin", "cifar-10-batches-py"
+    inside = tuple(str(Path(top, version)) for top in ("", "cifar10") for version in versions)
+    others = [_CIFAR_BATCHES[0], _CIFAR_PICKLES[0], "cifar-10-python.tar.gz"]
+    found = _locate(folder, CIFAR_ARCHIVE, others, inside)
+    names = _CIFAR_PICKLES if found.name in others[1:] else _CIFAR_BATCHES
     try:
-        if found.name == _CIFAR_BATCHES[0]:
-            batches = {p: p.read_bytes() for p in map(found.with_name, _CIFAR_BATCHES)}
+        if found.name == names[0]:
+            batches = {p: p.read_bytes() for p in map(found.with_name, names)}
         else:
-            batches = _unpack(found)
+            batches = _unpack(found, names)
     except _UNREADABLE as error:
         raise InputError(f"Cannot read CIFAR-10 at {found.parent}: {error}. {_REMEDY}") from error
+    if names == _CIFAR_PICKLES:
+        batches = {file: as_records(content, file) for file, content in batches.items()}
     longest = max(map(len, batches.values()))
     for file, content in sorted(
         batches.items(), key=lambda item: len(item[1]) % _CIFAR_RECORD == 0
@@ -103,17 +110,17 @@ def cifar10(folder: Path | None) -> tuple[np.ndarray, np.ndarray]:
     return records[:, 1:].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1), records[:, 0]
 
 
-def _unpack(archive: Path) -> dict[Path, bytes]:
+def _unpack(archive: Path, names: list[str]) -> dict[Path, bytes]:
     """The training batches, read in memory: nothing in the archive is written to disk."""
     contents = {}
     with tarfile.open(archive, "r:gz") as members:
         for member in members:
             name = Path(member.name).name
-            if name in _CIFAR_BATCHES and member.isfile():
+            if name in names and member.isfile():
                 contents[name] = members.extractfile(member).read()  # type: ignore[union-attr]
-    if missing := [name for name in _CIFAR_BATCHES if name not in contents]:
+    if missing := [name for name in names if name not in contents]:
         raise InputError(f"{archive} holds no {missing[0]}. {_REMEDY}")
-    return {archive / name: contents[name] for name in _CIFAR_BATCHES}
+    return {archive / name: contents[name] for name in names}
 
 
 def _ten_classes(labels: np.ndarray, file: Path) -> np.ndarray:
@@ -125,16 +132,18 @@ def _ten_classes(labels: np.ndarray, file: Path) -> np.ndarray:
     return labels
 
 
-def _locate(folder: Path | None, file: Download, unpacked: str, inside: tuple[str, ...]) -> Path:
-    """The file, packed or unpacked, in `folder` or its usual subfolders; else a download."""
+def _locate(
+    folder: Path | None, file: Download, others: list[str], inside: tuple[str, ...]
+) -> Path:
+    """The file or another form of it, in `folder` or its usual subfolders; else a download."""
     if folder is None:
         return _download(file)
     for subfolder in ("", *inside):
-        for name in unpacked, file.name:
+        for name in others[0], file.name, *others[1:]:
             if (folder / subfolder / name).is_file():
                 return folder / subfolder / name
     raise InputError(
-        f"There is no {file.name} or {unpacked} in {folder}. Give the folder of the official "
+        f"There is no {file.name} or {others[0]} in {folder}. Give the folder of the official "
         "files as data_dir, or leave it out to have them downloaded."
     )
 

@@ -2,7 +2,9 @@ import functools
 import gzip
 import hashlib
 import http.server
+import io
 import os
+import pickle
 import tarfile
 import threading
 from pathlib import Path
@@ -84,6 +86,48 @@ def test_a_mangled_idx_file_is_refused_or_read_whole(tmp_path, kept, rest):
         assert "labels" in str(error)
     else:
         assert idx(found) == content
+
+
+class AsPython2(pickle._Pickler):
+    """Which wrote the official files: its strings are bytes."""
+
+    def save_bytes(self, value):
+        self.write(pickle.BINSTRING + len(value).to_bytes(4, "little") + value)
+
+    dispatch = pickle._Pickler.dispatch | {bytes: save_bytes}
+
+
+def write_pickled_cifar(folder, extra=None):
+    (batches := folder / "cifar-10-batches-py").mkdir(parents=True)
+    for number, part in enumerate(np.split(RECORDS, 5), start=1):
+        batch = {b"data": part[:, 1:].copy(), b"labels": part[:, 0].tolist(), b"extra": extra}
+        AsPython2(file := io.BytesIO(), protocol=2).dump(batch)
+        (batches / f"data_batch_{number}").write_bytes(file.getvalue())
+    return batches
+
+
+def test_torchvisions_cifar_is_read_without_running_its_code(tmp_path):
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    expected = load_examples("cifar10", write_cifar(tmp_path), None).sha256
+    batches = write_pickled_cifar(tmp_path / "torch", MakesAFolder())
+    (tmp_path / "packed").mkdir()
+    with tarfile.open(tmp_path / "packed" / "cifar-10-python.tar.gz", "w:gz") as archive:
+        archive.add(batches, batches.name)
+    for folder in batches, batches.parent, tmp_path / "packed":
+        assert load_examples("cifar10", folder, None).sha256 == expected
+    assert not (tmp_path / "ran").exists()
+
+
+@settings(max_examples=15, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.integers(0, 12_000))
+def test_a_cut_pickle_is_named(tmp_path_factory, length):
+    file = write_pickled_cifar(tmp_path_factory.mktemp("cut")) / "data_batch_4"
+    file.write_bytes(file.read_bytes()[:length])
+    with pytest.raises(InputError, match="data_batch_4 is truncated"):
+        load_examples("cifar10", file.parent, None)
 
 
 def test_cifar_has_its_channels_last(tmp_path):
