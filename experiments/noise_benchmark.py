@@ -22,9 +22,12 @@ import jax
 import numpy as np
 
 import relutail
+from relutail.adapters.jax_model import JaxModel
 from relutail.devices import describe_devices
-from relutail.sgn import gradients, protocol
 from relutail.sgn.datasets import Examples, load_examples
+from relutail.sgn.gradients import Collector
+from relutail.sgn.sketch import draw_sketch
+from relutail.sgn.sources.jax_source import JaxSource
 from relutail.sgn.training import Trainer
 
 SIZES = 32, 256, 4096
@@ -41,10 +44,15 @@ def seconds(work: Callable[[], Any], repeats: int = 3) -> tuple[float, float]:
     return times[0], statistics.median(times[1:])
 
 
-def untrained(model: str, batch_norm: bool, examples: Examples) -> gradients.Problem:
+def peak_bytes() -> int:
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else 1024 * peak
+
+
+def untrained(model: str, batch_norm: bool, examples: Examples) -> JaxModel:
     """What a study probes at step 0."""
     trainer = Trainer(model, batch_norm, examples, b=1, lr=0, seed=0)
-    return trainer.problem(training_mode=False)
+    return trainer.model(training_mode=False)
 
 
 def literal_seconds(loss: Callable, params: Any, data: Any, b: int) -> float:
@@ -57,11 +65,10 @@ def literal_seconds(loss: Callable, params: Any, data: Any, b: int) -> float:
     return part * MINIBATCHES / count
 
 
-def table_seconds(problem: gradients.Problem) -> float:
-    sketch = protocol.sketch_for(problem.params, DIRECTIONS, protocol.Streams(0))
-    return seconds(
-        lambda: gradients.per_example_table(problem, sketch, DIRECTIONS, lambda _: None)
-    )[1]
+def table_seconds(model: JaxModel) -> float:
+    sketch = draw_sketch(model.shapes, DIRECTIONS, np.random.default_rng(0))
+    source, rows = JaxSource(model, sketch), np.arange(model.examples, dtype=np.uint32)
+    return seconds(lambda: Collector(sketch, DIRECTIONS).collect(source.examples(rows, rows), 1))[1]
 
 
 def torch_seconds(params: Any, data: Any) -> tuple[float, float]:
@@ -109,13 +116,12 @@ def resnet_memory(examples: int) -> None:
     """Run in a process of its own, so that the peak is this probe's."""
     rng = np.random.default_rng(0)
     data = rng.standard_normal((examples, 32, 32, 3), np.float32), rng.integers(10, size=examples)
-    loss, params, data = untrained("resnet18", True, Examples(*data, classes=10, sha256=""))
+    loss, params, data = untrained("resnet18", True, Examples(*data, classes=10, sha256="")).problem
     began = time.perf_counter()
     relutail.sgn.probe(loss, params, data, b=SIZES)
     took = time.perf_counter() - began
-    host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     print(f"| ResNet18 with BatchNorm, {examples:,} images, compilation included | {took:.1f} s |")
-    print(f"| its peak host memory | {host / 1e9:.2f} GB |")
+    print(f"| its peak host memory | {peak_bytes() / 1e9:.2f} GB |")
     if device := jax.local_devices()[0].memory_stats():
         print(f"| its peak device memory | {device['peak_bytes_in_use'] / 1e9:.2f} GB |")
 
@@ -135,13 +141,16 @@ def main() -> None:
     subprocess.run([sys.executable, __file__, "--resnet-only", str(images)], check=True)
 
     examples = load_examples("mnist", options.data_dir, options.examples)
-    loss, params, data = problem = untrained("lenet", False, examples)
+    model = untrained("lenet", False, examples)
+    loss, params, data = model.problem
     first, probe = seconds(lambda: relutail.sgn.probe(loss, params, data, b=SIZES))
     print(f"| LeNet probe, {options.examples:,} images, b = 32, 256 and 4096 | {probe:.3f} s |")
     print(f"| the same with compilation | {first:.1f} s |", flush=True)
+    layered = seconds(lambda: relutail.sgn.probe(loss, params, data, b=SIZES, by_layer=True))[1]
+    print(f"| with by_layer | {layered:.2f} s, {layered / probe:.2f} of a plain probe |")
     with jax.default_matmul_precision("highest"):
         literal = sum(literal_seconds(loss, params, data, b) for b in SIZES)
-        table = table_seconds(problem)
+        table = table_seconds(model)
     print(f"| the literal protocol's 3,000 gradients | {literal:.1f} s, {literal / probe:.0f}× |")
     print(f"| our per-example gradients, projected | {table:.3f} s |", flush=True)
     alone, projected = torch_seconds(params, data)

@@ -36,7 +36,7 @@ def main() -> None:
     examples = load_examples("mnist", parser.parse_args().data_dir, 10_000)
     trainer = Trainer("lenet", False, examples, b=256, lr=0.01, seed=0)
     trainer.train_until(300, lambda _: None)
-    problem = trainer.problem(training_mode=False)
+    problem = trainer.model(training_mode=False).problem
     gradient = jax.jit(
         lambda p, rows: ravel_pytree(jax.grad(p.loss)(p.params, p.batch(rows)))[0],
     )

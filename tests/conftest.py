@@ -10,6 +10,7 @@ from relutail.cli import run
 
 # Workers inherit this. With a pool of threads in each, BLAS spins and takes ten times as long.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # likewise for PyTorch
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

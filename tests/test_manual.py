@@ -1,6 +1,7 @@
 """The manual's examples and the notebooks run as written."""
 
 import doctest
+import importlib.util
 import os
 import re
 import shlex
@@ -40,6 +41,8 @@ def test_examples_run_and_links_lead_somewhere(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text, names = page.read_text("utf-8"), {}
     for language, code in re.findall(r"^```(python|sh)\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
+        if "import torch" in code and not importlib.util.find_spec("torch"):
+            continue
         if language == "python":
             exec(compile(code, page.name, "exec"), names)
         else:
@@ -52,6 +55,8 @@ def test_examples_run_and_links_lead_somewhere(page, tmp_path, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.name)
 def test_notebooks_run_and_show_a_figure(path, tmp_path):
+    if "torch" in path.stem:
+        pytest.importorskip("torch")
     notebook = nbformat.read(path, as_version=4)
     nbclient.execute(notebook, cwd=tmp_path, timeout=600)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]

@@ -7,6 +7,10 @@ from typing import Any
 from relutail.adapters.model import cause_of
 from relutail.checks import InputError
 
+ONE_DEVICE = (
+    "Here the loss runs on one device. Take sharding constraints out of it, and pass sharded "
+    "arrays in params or data."
+)
 _JOIN_THEM = (
     "If data is a list of batches or of examples, join them into arrays with all the examples on "
     "the first axis: jax.tree.map(lambda *parts: np.concatenate(parts), *batches), or torch.cat."
@@ -43,9 +47,9 @@ def count_examples(shapes: Sequence[tuple[int, ...]], data: Any) -> int:
 
 
 def failed_on_a_batch(error: Exception, size: int, data: Any) -> InputError:
-    return InputError(
-        f"The loss failed on a batch of {size:,} examples ({cause_of(error)}).{_hint(data)}"
-    )
+    about_layout = any(word in str(error).lower() for word in ("shard", "mesh"))
+    hint = f" {ONE_DEVICE}" if about_layout else _hint(data)
+    return InputError(f"The loss failed on a batch of {size:,} examples ({cause_of(error)}).{hint}")
 
 
 def _hint(data: Any) -> str:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.tree_util import Partial
 
 from relutail.adapters import jax_trace
+from relutail.adapters.data import ONE_DEVICE
 from relutail.adapters.jax_parts import Layout, split
 from relutail.adapters.model import not_a_mean_loss
 from relutail.checks import InputError
@@ -59,10 +60,10 @@ def bind(loss: Any, params: Any, batch: Any) -> Bound:
         return back(weight.astype(value.dtype))
 
     # A new function each time, or JAX would hand back its last trace.
-    first, second = (
-        jax_trace.fingerprint(jax.make_jaxpr(lambda *given: call(*given))(*arguments))
-        for _ in range(2)
-    )
+    traces = [jax.make_jaxpr(lambda *given: call(*given))(*arguments) for _ in range(2)]
+    if jax_trace.uses_several_devices(traces[0]):
+        raise InputError(f"The loss lays arrays over several devices. {ONE_DEVICE}")
+    first, second = map(jax_trace.fingerprint, traces)
     backward = jax.make_jaxpr(pull_back)(jnp.float32(1), *arguments).jaxpr
     live = jax_trace.reached(backward, [i == 0 for i in range(len(backward.invars))])
     if not any(live):

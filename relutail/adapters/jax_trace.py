@@ -49,6 +49,15 @@ def draws(jaxpr: Any, inputs: Sequence[bool]) -> tuple[int, int]:
     return counts[0], counts[1]
 
 
+def uses_several_devices(closed: Any) -> bool:
+    """Whether the program asks for a layout over devices, or closes over arrays that have one."""
+    layouts = [getattr(value, "sharding", None) for value in closed.consts]
+    layouts += [value for eqn in _equations(closed) for value in _options(eqn)]
+    meshes = (getattr(one, "mesh", one) for one in layouts)
+    kinds = jax.sharding.Mesh, jax.sharding.AbstractMesh
+    return any(isinstance(mesh, kinds) and mesh.size > 1 for mesh in meshes)
+
+
 def coarsest_epsilon(closed: Any) -> float:
     variables = (var for eqn in _equations(closed) for var in eqn.outvars)
     kinds = {getattr(var.aval, "dtype", np.int32) for var in variables} | {np.float32}
@@ -76,7 +85,9 @@ def _equations(jaxpr: Any) -> Iterator[Any]:
 
 
 def _inner(eqn: Any) -> Iterator[Any]:
+    return (one for one in _options(eqn) if isinstance(one, core.Jaxpr | core.ClosedJaxpr))
+
+
+def _options(eqn: Any) -> Iterator[Any]:
     for value in eqn.params.values():
-        for one in value if isinstance(value, tuple) else (value,):
-            if isinstance(one, core.Jaxpr | core.ClosedJaxpr):
-                yield one
+        yield from value if isinstance(value, tuple) else (value,)

@@ -14,7 +14,7 @@ class Randomness(NamedTuple):
 
     draws: int = 0  # random numbers that our seed decides
     fixed: bool = False  # whether it also draws some that are the same in every call
-    outside: bool = False  # whether it calls NumPy's or Python's generator
+    outside: bool = False  # whether it calls NumPy's or Python's generator, or one of its own
 
 
 class Model:

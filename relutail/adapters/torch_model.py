@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -32,13 +32,20 @@ class _WithLoss(torch.nn.Module):
 
 
 class TorchModel(Model):
-    def __init__(self, loss: Any, module: torch.nn.Module, examples: Examples, size: int) -> None:
+    def __init__(
+        self,
+        loss: Any,
+        module: torch.nn.Module,
+        examples: Examples,
+        size: int,
+        watch: torch_state.Watch,
+    ) -> None:
         self.device, self.data, self.examples = device_of(module), examples, examples.count
         self._with_loss, self._restore = _WithLoss(module, loss), torch_state.restorer(module)
         self.notes = examples.notes
         # A tied weight is named once, and gets the gradient of all its uses.
         trained = {name: p for name, p in module.named_parameters() if p.requires_grad}
-        with self.running(0), torch_state.Watch() as watch:
+        with self.running(0), watch:
             value = self.batch_loss(np.arange(size) % self.examples)
             used = value.requires_grad and torch.autograd.grad(
                 value, list(trained.values()), allow_unused=True
@@ -68,11 +75,18 @@ class TorchModel(Model):
             raise InputError(f"loss must be a function loss(model, batch), not {loss!r:.60}.")
         device = device_of(module)
         floats = next(p.dtype for p in module.parameters() if p.requires_grad)
-        with torch_state.generators_kept(device), torch.inference_mode(False), torch.enable_grad():
+        with (
+            torch_state.generators_kept(device),
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            ExitStack() as stack,
+        ):
             torch_state.seed_generators(0, device)
+            watch = torch_state.Watch()
+            stack.callback(watch.rewind)
             examples = Examples(data, device, floats, most_examples)
             try:
-                model = cls(loss, module, examples, size)
+                model = cls(loss, module, examples, size, watch)
             except InputError:
                 raise
             except Exception as error:  # the user's code may fail in any way
@@ -97,10 +111,14 @@ class TorchModel(Model):
         return torch.func.functional_call(self._with_loss, weights, (batch,))
 
     def randomness(self, rows: np.ndarray) -> Randomness:
-        with self.running(0), torch_state.Watch() as watch:
-            before = torch_state.python_generators()
-            self.batch_loss(rows)
-            return Randomness(watch.draws, outside=torch_state.python_generators() != before)
+        ends = []
+        for seed in 0, 1:
+            with self.running(seed), torch_state.Watch() as watch:
+                before = torch_state.python_generators()
+                self.batch_loss(rows)
+                outside = bool(watch.generators) or torch_state.python_generators() != before
+                ends.append(torch_state.generator_states())
+        return Randomness(watch.draws, bool(watch.draws) and ends[0] == ends[1], outside)
 
     def example_bytes(self) -> int:
         def saved_for(size: int) -> int:
@@ -122,13 +140,11 @@ class TorchModel(Model):
 
     def example_gradients(self, rows: np.ndarray, seed: int) -> list[torch.Tensor]:
         each = torch.func.vmap(torch.func.grad(self.loss_at), (None, 0), randomness="different")
-        with self.running(seed), torch.no_grad():
+        with self.running(seed), torch.no_grad(), _plain_attention():
             return each([leaf.detach() for leaf in self.leaves], self.data.singles(rows))
 
     def hessian_products(self, rows: np.ndarray, vectors: np.ndarray, seed: int) -> np.ndarray:
-        # Fused attention has no second derivative.
-        plain_attention = torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH)
-        with self.running(seed), plain_attention:
+        with self.running(seed), _plain_attention():
             gradient = self._gradient(self.batch_loss(rows), create_graph=True)
             products = []
             for vector in vectors:
@@ -151,6 +167,11 @@ class TorchModel(Model):
         if not value.requires_grad:  # this batch used no weight, or the gradient is constant
             return [torch.zeros_like(leaf) for leaf in self.leaves]
         return torch.autograd.grad(value, self.leaves, materialize_grads=True, **options)  # type: ignore[arg-type]
+
+
+def _plain_attention() -> AbstractContextManager:
+    """The fused kernels have no rule for `vmap`, and no second derivative."""
+    return torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH)
 
 
 def device_of(module: torch.nn.Module) -> torch.device:

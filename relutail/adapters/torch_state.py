@@ -67,22 +67,30 @@ class Watch(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.draws, self.epsilon = 0, torch.finfo(torch.float32).eps
+        self.generators: list[tuple[torch.Generator, torch.Tensor]] = []  # the user's, as found
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         seeded = torch.Tag.nondeterministic_seeded in func.tags
-        before = _generator_states() if seeded else None
+        before = generator_states() if seeded else None
+        if isinstance(own := (kwargs or {}).get("generator"), torch.Generator):
+            self.generators.append((own, own.get_state()))
         result = func(*args, **(kwargs or {}))
         first = result[0] if isinstance(result, tuple) and result else result
         if isinstance(first, torch.Tensor):
             # Attention carries the tag even with no dropout.
-            if seeded and _generator_states() != before:
+            if seeded and generator_states() != before:
                 self.draws += first.numel()
             if first.is_floating_point():
                 self.epsilon = max(self.epsilon, torch.finfo(first.dtype).eps)
         return result
 
+    def rewind(self) -> None:
+        """Put the user's own generators back where they were first seen."""
+        for generator, state in reversed(self.generators):
+            generator.set_state(state)
 
-def _generator_states() -> list[bytes]:
+
+def generator_states() -> list[bytes]:
     states = [torch.get_rng_state()]
     if torch.cuda.is_initialized():
         states += torch.cuda.get_rng_state_all()

@@ -2,10 +2,16 @@
 
 import xarray as xr
 
-from relutail.results import estimate, gate, predict, sgn
+from relutail.results import estimate, gate, predict, probe, sgn
 from relutail.results.kind import Kind
 
-KINDS = {"gate": gate.KIND, "estimate": estimate.KIND, "predict": predict.KIND, "sgn": sgn.KIND}
+KINDS = {
+    "gate": gate.KIND,
+    "estimate": estimate.KIND,
+    "predict": predict.KIND,
+    "probe": probe.KIND,
+    "sgn": sgn.KIND,
+}
 
 
 def kind_of(result: xr.Dataset) -> Kind | None:

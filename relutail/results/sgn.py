@@ -11,6 +11,9 @@ import xarray as xr
 from relutail.results import grid
 from relutail.results.format import config_of
 from relutail.results.kind import Drawing, Kind, Row, Summary, Table, number
+from relutail.results.probe.figure import CONTROL, LINE, TESTS, draw_noise_scale, draw_norm_index
+from relutail.results.probe.record import NORM_FIELDS
+from relutail.results.probe.summary import rounded
 from relutail.results.style import GREY, ink, palette
 
 if TYPE_CHECKING:
@@ -28,11 +31,10 @@ FIELDS = {
     "flat_alpha_control": _BOTH,
     "control_shapiro_p": _STEP,
     "control_anderson_accept": _STEP,
+    "noise_scale": _STEP,
+    **dict.fromkeys(NORM_FIELDS, _STEP),
 }
-_TESTS = {
-    "shapiro_p": ("Shapiro-Wilk", "mean p-value"),
-    "anderson_accept": ("Anderson-Darling", "share of directions accepted"),
-}
+_WORDS = "norm_verdict", "notes"
 _BATCH_NORM = {
     "none": "no BatchNorm",
     "frozen": "BatchNorm frozen while probing",
@@ -42,18 +44,18 @@ _KEY = """SW p, AD: the mean Shapiro-Wilk p-value, and the share of directions t
   Anderson-Darling accepts. The control line is true Gaussian data.
 κ: one example's excess kurtosis. It predicts Gaussian noise from batch size
   "from b" up.
+scale: the gradient noise scale. α: the tail index of the norms of the
+  examples' noise, where that is a power law.
 flat α: block sums of the flattened noise, and (of Gaussian noise with the same
   variances). Both fall below 2 when coordinates differ in scale."""
-_LINE: dict[str, Any] = {"marker": "o", "markersize": 3}
-_CONTROL: dict[str, Any] = {"linestyle": "--", "linewidth": 1, "marker": "_"}
 
 
 def empty(sizes: Sequence[int], stable: Mapping[float, Sequence[float]]) -> xr.Dataset:
     """A result with no probes yet. `stable` has both tests' figures for each stable law's α."""
-    columns = zip(_TESTS, np.transpose(list(stable.values())), strict=True)
+    columns = zip(TESTS, np.transpose(list(stable.values())), strict=True)
     return xr.Dataset(
         {name: (dims, np.empty((0, len(sizes))[: len(dims)])) for name, dims in FIELDS.items()}
-        | {"notes": (_STEP, np.empty(0, str))}
+        | {name: (_STEP, np.empty(0, str)) for name in _WORDS}
         | {f"stable_{name}": (("stable_alpha",), column) for name, column in columns},
         {"step": np.empty(0, int), "b": list(sizes), "stable_alpha": list(stable)},
     )
@@ -64,7 +66,7 @@ def extended(result: xr.Dataset, probe: Row) -> xr.Dataset:
     probe = probe | {"notes": "\n".join(probe["notes"])}
     grown = {
         name: (result[name].dims, np.concatenate([result[name].values, [probe[name]]]))
-        for name in ("step", *FIELDS, "notes")
+        for name in ("step", *FIELDS, *_WORDS)
     }
     return result.drop_dims("step").assign(grown)
 
@@ -75,6 +77,8 @@ def _upgrade(stored: xr.Dataset) -> xr.Dataset:
         return stored
     later = {name: dims for name, dims in FIELDS.items() if name not in stored}
     sizes = {name: [stored.sizes[dim] for dim in dims] for name, dims in later.items()}
+    if "norm_verdict" not in stored:
+        stored = stored.assign(norm_verdict=(_STEP, np.full(stored.sizes["step"], "")))
     return stored.assign({name: (later[name], np.full(sizes[name], np.nan)) for name in later})
 
 
@@ -85,6 +89,7 @@ def _rows(result: xr.Dataset) -> list[Row]:
         row = {name: columns[name].item(i) for name in (*_BOTH, *FIELDS)}
         if math.isfinite(row["gaussian_b"]):
             row["gaussian_b"] = int(row["gaussian_b"])
+        row["norm_verdict"] = str(columns["norm_verdict"][i]) or None
         rows.append(row | _treatment(result) | {"notes": str(notes).splitlines()})
     return rows
 
@@ -100,7 +105,7 @@ def _options(result: xr.Dataset) -> Row:
 
 
 def _document(result: xr.Dataset) -> Row:
-    diverged_at, names = result.attrs.get("diverged_at"), ("alpha", *_TESTS)
+    diverged_at, names = result.attrs.get("diverged_at"), ("alpha", *TESTS)
     stable = zip(*(np.atleast_1d(result[f"stable_{n}"]).tolist() for n in names), strict=True)
     return _treatment(result) | {
         "diverged_at": None if diverged_at is None else int(diverged_at),
@@ -113,17 +118,20 @@ def _document(result: xr.Dataset) -> Row:
 def _heading(result: xr.Dataset) -> list[str]:
     config = config_of(result)
     trained = "{model} on {dataset} ({examples:,} examples), trained at b = {b}, η = {lr:g}"
+    extras = {"optimizer": " by {}", "momentum": ", momentum {:g}", "clip": ", clipped at {:g}"}
+    trained = trained.format_map(config)
+    trained += "".join(text.format(config[n]) for n, text in extras.items() if config.get(n))
     batch_norm = _BATCH_NORM[result.attrs["batch_norm"]]
-    return [trained.format_map(config), f"{config['method']} method, {batch_norm}"]
+    return [trained, f"{config['method']} method, {batch_norm}"]
 
 
 def _summary(result: xr.Dataset) -> Summary:
     rows, parts = _rows(result), Summary([*_heading(result), ""])
     if rows:
         lines = [_line(row, first=row["b"] == rows[0]["b"]) for row in rows]
-        control = (float(result[f"control_{name}"].mean()) for name in _TESTS)
-        lines.append(["control", *[""] * 5, *map(number, control), ""])
-        columns = "step", "loss", "acc.", "κ", "from b", "b", "SW p", "AD", "flat α"
+        control = (float(result[f"control_{name}"].mean()) for name in TESTS)
+        lines.append(["control", *[""] * 7, *map(number, control), ""])
+        columns = "step", "loss", "acc.", "κ", "from b", "scale", "α", "b", "SW p", "AD", "flat α"
         parts += [Table(columns, lines), "", _KEY]
     for note in dict.fromkeys(note for row in rows for note in row["notes"]):
         steps = list(dict.fromkeys(str(row["step"]) for row in rows if note in row["notes"]))
@@ -147,11 +155,13 @@ def _line(row: Row, first: bool) -> list[str]:
         number(row["accuracy"]),
         number(row["kurtosis"], "z.1f"),
         number(row["gaussian_b"], "d"),
+        rounded(row["noise_scale"]),
+        number(row["norm_alpha"], ".1f"),
     ]
     return [
         *(shared if first else [""] * len(shared)),
         str(row["b"]),
-        *(number(row[name]) for name in _TESTS),
+        *(number(row[name]) for name in TESTS),
         f"{number(row['flat_alpha'])} ({number(row['flat_alpha_control'])})",
     ]
 
@@ -160,8 +170,9 @@ def _drawing(result: xr.Dataset) -> Drawing:
     title = _heading(result)
     if "diverged_at" in result.attrs:
         title.append(f"diverged at step {result.attrs['diverged_at']}")
-    panels: dict[str, Any] = {name: partial(_draw_test, name) for name in _TESTS}
+    panels: dict[str, Any] = {name: partial(_draw_test, name) for name in TESTS}
     panels |= {"loss": _draw_training, "gaussian_b": _draw_kurtosis, "flat_alpha": _draw_flattened}
+    panels |= {"noise_scale": _draw_scale, "norm_tail": _draw_norm_tail}
     panels = {name: partial(_along_training, draw, result) for name, draw in panels.items()}
     return Drawing("; ".join(title), panels | {"stable": partial(_draw_stable, result)})
 
@@ -179,49 +190,57 @@ def _along_training(draw: Any, result: xr.Dataset, ax: "Axes") -> None:
 
 def _draw_test(name: str, ax: "Axes", result: xr.Dataset, sizes: list) -> None:
     for one, colour in sizes:
-        ax.plot(one.step, one[name], color=colour, label=f"b = {int(one.b)}", **_LINE)
-    ax.plot(result.step, result[f"control_{name}"], color=GREY, label="true Gaussian", **_CONTROL)
-    ax.set(title=_TESTS[name][0], ylabel=_TESTS[name][1], ylim=(-0.03, 1.03))
+        ax.plot(one.step, one[name], color=colour, label=f"b = {int(one.b)}", **LINE)
+    ax.plot(result.step, result[f"control_{name}"], color=GREY, label="true Gaussian", **CONTROL)
+    ax.set(title=TESTS[name][0], ylabel=TESTS[name][1], ylim=(-0.03, 1.03))
     ax.legend(ncols=2)
 
 
 def _draw_training(ax: "Axes", result: xr.Dataset, _: list) -> None:
-    ax.plot(result.step, result.loss, color=ink(), label="loss", **_LINE)
-    ax.plot(result.step, result.accuracy, color=GREY, linestyle=":", label="accuracy", **_LINE)
+    ax.plot(result.step, result.loss, color=ink(), label="loss", **LINE)
+    ax.plot(result.step, result.accuracy, color=GREY, linestyle=":", label="accuracy", **LINE)
     ax.set(title="Training", ylabel="cross-entropy; share correct", ylim=(0, None))
     ax.legend()
 
 
 def _draw_kurtosis(ax: "Axes", result: xr.Dataset, sizes: list) -> None:
     ax.set(title="Gaussian above this, by the kurtosis", ylabel="batch size", yscale="log")
-    ax.plot(result.step, result.gaussian_b, color=ink(), **_LINE)
+    ax.plot(result.step, result.gaussian_b, color=ink(), **LINE)
     for one, colour in sizes:
         ax.axhline(int(one.b), color=colour, linewidth=1)
     if result.gaussian_b.isnull().all():
         ax.text(0.5, 0.5, "no per-example kurtosis", ha="center", transform=ax.transAxes)
 
 
+def _draw_scale(ax: "Axes", result: xr.Dataset, _: list) -> None:
+    draw_noise_scale(np.atleast_1d(result.step), np.atleast_1d(result.noise_scale), ax)
+
+
+def _draw_norm_tail(ax: "Axes", result: xr.Dataset, _: list) -> None:
+    draw_norm_index(np.atleast_1d(result.step), result, ax)
+
+
 def _draw_flattened(ax: "Axes", _: xr.Dataset, sizes: list) -> None:
     for one, colour in sizes:
-        ax.plot(one.step, one.flat_alpha, color=colour, **_LINE)
-        ax.plot(one.step, one.flat_alpha_control, color=colour, **_CONTROL)
+        ax.plot(one.step, one.flat_alpha, color=colour, **LINE)
+        ax.plot(one.step, one.flat_alpha_control, color=colour, **CONTROL)
     ax.axhline(2, color=GREY, linewidth=1)
-    ax.plot([], [], color=GREY, label="Gaussian of the same variances", **_CONTROL)
+    ax.plot([], [], color=GREY, label="Gaussian of the same variances", **CONTROL)
     ax.set(title="Block sums of the flattened noise", ylabel="α")
     ax.legend()
 
 
 def _draw_stable(result: xr.Dataset, ax: "Axes") -> None:
     alpha = result.stable_alpha
-    ax.plot(alpha, result.stable_shapiro_p, color=ink(), label="Shapiro-Wilk mean p", **_LINE)
+    ax.plot(alpha, result.stable_shapiro_p, color=ink(), label="Shapiro-Wilk mean p", **LINE)
     accepted, label = result.stable_anderson_accept, "Anderson-Darling accepted"
-    ax.plot(alpha, accepted, color=GREY, linestyle=":", label=label, **_LINE)
+    ax.plot(alpha, accepted, color=GREY, linestyle=":", label=label, **LINE)
     ax.set(title="Sanity check on stable samples", xlabel="α of the stable law", ylim=(-0.03, 1.03))
     ax.legend()
 
 
 KIND = Kind(
-    fields=(*_BOTH, "notes", "stable_alpha", "stable_shapiro_p", *FIELDS),
+    fields=(*_BOTH, *_WORDS, "stable_alpha", "stable_shapiro_p", *FIELDS),
     rows=_rows,
     document=_document,
     summary=_summary,

@@ -107,6 +107,19 @@ def to_csv(result: xr.Dataset) -> str:
     return text.getvalue()
 
 
+def to_text(result: Any) -> str:
+    """What a command would print. Users' control characters are spelt out."""
+    lines = []
+    for part in summary(result):
+        rows = [part.columns, *part.rows] if isinstance(part, Table) else [[part]]
+        cells = [
+            ["".join(c if c.isprintable() else ascii(c)[1:-1] for c in x) for x in r] for r in rows
+        ]
+        first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
+        lines += ["  ".join([a.ljust(first), *map(str.rjust, b, widths)]) for a, *b in cells]
+    return "\n".join(map(str.rstrip, lines))
+
+
 def to_html(result: Any) -> str:
     """What the command prints, cut short if it is very long."""
 
@@ -144,11 +157,7 @@ def show_in_notebooks() -> None:
 
 def _checked(result: Any) -> tuple[Kind, xr.Dataset]:
     """The result's kind, and its Dataset, if that is whole enough to show."""
-    dataset = (
-        result.to_dataset()
-        if hasattr(type(result), "to_dataset") and not isinstance(result, xr.DataArray)
-        else result
-    )
+    dataset = _as_dataset(result)
     if not isinstance(dataset, xr.Dataset) or (kind := kind_of(dataset)) is None:
         raise InputError(
             f"This {type(result).__name__} is not a relutail result, or has lost its attributes. "
@@ -164,6 +173,15 @@ def _checked(result: Any) -> tuple[Kind, xr.Dataset]:
     if kind.dimensions and (added := [dim for dim in dataset.dims if dim not in kind.dimensions]):
         raise InputError(f"This is several results, joined along {added[0]}. Give one at a time.")
     return kind, dataset
+
+
+def _as_dataset(result: Any) -> Any:
+    if hasattr(type(result), "to_dataset") and not isinstance(result, xr.DataArray):
+        return result.to_dataset()
+    several = result.values() if isinstance(result, dict) else result
+    kinds = set(map(type, several if isinstance(result, dict | list | tuple) else [result]))
+    join = getattr(kinds.pop(), "_joined", None) if len(kinds) == 1 else None  # as probes have
+    return join(result) if join else result
 
 
 def _defined(value: Any) -> Any:

@@ -1,12 +1,14 @@
 """The options of a gradient-noise study. The command reads this table before it loads JAX."""
 
 import os
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from relutail import checks
 from relutail.checks import InputError
+from relutail.gate.options import Cell, Recursion
 from relutail.options import Option, table
 
 MAX_BATCH = 2**20
@@ -48,6 +50,9 @@ class Study:
         int, (32, 256, 4096), _checked_where_used, "The batch sizes whose noise is tested."
     )
     lr: Option[float] = Option(float, 0.01, checks.positive, "The step size η.")
+    optimizer: Option[Any] = replace(vars(Cell)["optimizer"], older=None)
+    momentum: Option[float] = replace(vars(Recursion)["momentum"], older=0.0)
+    clip: Option[float | None] = replace(vars(Recursion)["clip"])
     steps: Option[int] = Option(
         int,
         1000,

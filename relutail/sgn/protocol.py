@@ -1,40 +1,35 @@
 """One probe: sample the noise at each batch size and test it."""
 
-import functools
 import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from relutail import checks
-from relutail.sgn.gradients import (
-    Advance,
-    Gradients,
-    Problem,
-    draw_minibatches,
-    per_example_table,
-    real_minibatches,
-    resample,
-)
+from relutail.sgn import figures
+from relutail.sgn.figures import Examined, Tested
+from relutail.sgn.gradients import FLATTENED_MINIBATCHES, Collector, Sample, resample
 from relutail.sgn.normality import MAX_VALUES, MIN_VALUES, normality
 from relutail.sgn.options import MAX_BATCH
+from relutail.sgn.record import BY_BATCH_SIZE, Probe
 from relutail.sgn.sketch import COORDINATES, Sketch, draw_sketch
-from relutail.tails.block_sum import block_sum
+from relutail.sgn.sources.source import Block
+from relutail.sgn.streams import Batches, Streams
 
 METHODS = ("per-example", "minibatch")
-BY_BATCH_SIZE = "shapiro_p", "anderson_accept", "flat_alpha", "flat_alpha_control"
 _MAX_DIRECTIONS = 10_000
 _MAX_TABLE_ENTRIES = 2**29  # 2 GiB
-# Gradients that differ by less than this share of their size differ by float32 round-off.
-_ROUND_OFF = 1e-5
-_FEWEST_SCALARS = 100
+_FEWEST_OWN_DIRECTIONS = 32
+_FAINT = 1e-12  # a share of the variance that float32's round-off can make
+_HIDDEN_KURTOSIS, _TIMES_THE_WHOLE = 10, 3
 
-NOT_FINITE = "Not tested: the gradients are not finite."
-CONSTANT = "Not tested: the gradients are constant, to within round-off."
 NO_KURTOSIS = "No kurtosis: an example has no gradient apart from its batch."
+_MAY_BE_ROUND_OFF = (
+    "This layer's noise is under a millionth of the whole, and may be only round-off, as for a "
+    "bias that a softmax or a normalisation cancels."
+)
 
 
 @dataclass(frozen=True)
@@ -45,10 +40,17 @@ class Protocol:
     minibatches: int
     directions: int
     method: str
+    by_layer: bool = False
 
     @classmethod
     def checked(
-        cls, name: str, sizes: Any, minibatches: Any, directions: Any, method: Any
+        cls,
+        name: str,
+        sizes: Any,
+        minibatches: Any,
+        directions: Any,
+        method: Any,
+        by_layer: Any = False,
     ) -> "Protocol":
         """`name` is what the caller knows `sizes` as."""
         return cls(
@@ -56,179 +58,141 @@ class Protocol:
             checks.whole("minibatches", minibatches, MIN_VALUES, MAX_VALUES),
             checks.whole("directions", directions, 1, _MAX_DIRECTIONS),
             checks.choice("method", method, METHODS),
+            checks.switch("by_layer", by_layer),
         )
 
     def ascending(self) -> "Protocol":
         return replace(self, sizes=tuple(sorted(set(self.sizes))))
 
-    def check_examples(self, n: int) -> None:
-        most = _MAX_TABLE_ENTRIES // (self.directions + COORDINATES)
+    def own_directions(self, leaves: int) -> int:
+        """For each leaf. Together they have half as many as the whole, to bound their cost."""
+        fewest = min(self.directions, _FEWEST_OWN_DIRECTIONS)
+        return max(fewest, self.directions // (2 * leaves)) if self.by_layer else 0
+
+    def most_examples(self, leaves: int = 1) -> int:
+        width = self.directions + leaves * self.own_directions(leaves) + COORDINATES
+        return _MAX_TABLE_ENTRIES // width
+
+    def check_examples(self, n: int, leaves: int = 1) -> None:
+        most = self.most_examples(leaves)
         if not 2 <= n <= most:
             raise checks.InputError(
                 f"A probe of {self.directions:,} directions takes from 2 to {most:,} examples, "
                 f"not {n:,}." + (" Use fewer examples." if n > most else "")
             )
 
-
-@dataclass(frozen=True, repr=False)
-class Probe:
-    """What a probe found. NaN stands for undefined, and `notes` says why.
-
-    `b` and the four fields after it are arrays if a list of batch sizes was asked for.
-    """
-
-    b: Any
-    shapiro_p: Any  # the mean p-value over directions
-    anderson_accept: Any  # the share of directions accepted at 5%
-    flat_alpha: Any  # the block-sum index of the noise's coordinates, pooled
-    flat_alpha_control: Any  # the same of Gaussian noise with these coordinates' variances
-    kurtosis: float  # one example's excess kurtosis: the median over directions
-    gaussian_b: float  # the batch size from which that predicts Gaussian noise
-    control_shapiro_p: float
-    control_anderson_accept: float
-    method: str
-    notes: tuple[str, ...]
-
-    def __repr__(self) -> str:
-        columns = (np.atleast_1d(getattr(self, name)) for name in ("b", *BY_BATCH_SIZE))
-        rows = zip(*columns, strict=True)
-        lines = [
-            f"Gradient noise, by the {self.method} method",
-            "       b  shapiro_p  anderson_accept  flat_alpha  flat_alpha_control",
-            *("{:8d} {:10.2f} {:16.2f} {:11.2f} {:19.2f}".format(*row) for row in rows),
-            f"Gaussian {self.control_shapiro_p:10.2f} {self.control_anderson_accept:16.2f}",
-        ]
-        if math.isfinite(self.kurtosis):
-            lines.append(
-                f"Kurtosis {self.kurtosis:z.1f} predicts Gaussian noise "
-                f"from b = {self.gaussian_b:,.0f}."
-            )
-        return "\n".join([*lines, *self.notes])
+    def sketch(
+        self, shapes: Sequence[tuple[int, ...]], streams: Streams, dense_errors: bool = False
+    ) -> Sketch:
+        own = self.own_directions(len(shapes))
+        return draw_sketch(shapes, self.directions, streams.stream("directions"), own, dense_errors)
 
 
-class _Tested(NamedTuple):
-    shapiro_p: float = math.nan
-    anderson_accept: float = math.nan
-    flat_alpha: float = math.nan
-    flat_alpha_control: float = math.nan
-    fault: str = ""
+@dataclass(frozen=True)
+class Noise:
+    """What a probe samples from."""
+
+    paths: Sequence[str]
+    examples: int
+    table: Sample | None  # every example's gradient, if the loss is a mean over examples
+    batches: Callable[[Iterator[Batches]], Iterator[Block]] | None = None  # real ones
+    notes: Sequence[str] = ()
 
 
-class Streams(NamedTuple):
-    """A stream of random numbers for each purpose, so that none depends on what else was drawn."""
+def run_protocol(noise: Noise, collector: Collector, protocol: Protocol, streams: Streams) -> Probe:
+    """A *part* is the whole gradient, which comes first, or one of its leaves."""
+    sketch, table, leaves = collector.sketch, noise.table, len(noise.paths)
+    picks = [len(one.picks) for one in sketch.folds] if protocol.by_layer else []
+    parts = [slice(None), *(slice(leaf, leaf + 1) for leaf in range(len(picks)))]
+    examined = [Examined(NO_KURTOSIS)] * len(parts)
+    if table:
+        centred, examined = figures.examine(table.gradients, len(picks))
+        variance, signal = figures.variances(table, sketch.widths)
 
-    seed: int
-    step: int = 0
-
-    def stream(self, purpose: str, b: int = 0) -> np.random.Generator:
-        return np.random.default_rng([self.seed, self.step, b, *purpose.encode()])
-
-
-def sketch_for(params: Any, directions: int, streams: Streams) -> Sketch:
-    shapes = [leaf.shape for leaf in jax.tree.leaves(params)]
-    return draw_sketch(shapes, directions, streams.stream("directions"))
-
-
-def run_protocol(
-    problem: Problem,
-    sketch: Sketch,
-    protocol: Protocol,
-    streams: Streams,
-    separable: bool,
-    advance: Advance = lambda _: None,
-) -> Probe:
-    """Probe the noise. Only a `separable` loss, a mean over examples, has a per-example table."""
-    kurtosis, fault = math.nan, NO_KURTOSIS
-    if separable:
-        table = per_example_table(problem, sketch, protocol.directions, advance)
-        table, fault, kurtosis = _examine(table)
-
-    def test_size(b: int) -> _Tested:
-        rng = streams.stream("minibatches", b)
-        groups = draw_minibatches(rng, problem.examples, b, protocol.minibatches)
-        if protocol.method == "minibatch":
-            sample = real_minibatches(problem, sketch, protocol.directions, groups, advance)
-        elif fault:
-            return _Tested()
+    tested = []
+    for b in protocol.sizes:
+        groups = streams.minibatches(noise.examples, b, protocol.minibatches)
+        if protocol.method == "minibatch" and noise.batches:
+            real = collector.collect(noise.batches(groups), b)
+            few = real.gradients.coordinates[:FLATTENED_MINIBATCHES]
+            sample = real.gradients._replace(coordinates=few)
+            if not table and b == max(protocol.sizes):
+                variance, signal = _from_minibatches(real, sketch, b)
         else:
-            sample = resample(table, groups)
-        return _test(sample, streams.stream("flatten", b))
+            sample = resample(centred, groups)
+        found = figures.test(sample, picks, streams.stream("flatten", b))
+        # Round-off in the table is no longer small beside a mean, once that has been taken off.
+        faults = [one.fault and protocol.method == "per-example" for one in examined]
+        tested.append([Tested() if bad else one for one, bad in zip(found, faults, strict=True)])
 
-    tested = [test_size(b) for b in protocol.sizes]
-    notes = [fault] if fault else []
-    for b, one in zip(protocol.sizes, tested, strict=True):
-        if one.fault not in ("", fault):
-            notes.append(f"{one.fault.removesuffix('.')} (b = {b}).")
     shape = protocol.minibatches, protocol.directions
-    control = normality(streams.stream("control").standard_normal(shape, np.float32))
-    return Probe(
-        b=np.array(protocol.sizes),
-        **{name: np.array([getattr(one, name) for one in tested]) for name in BY_BATCH_SIZE},
-        kurtosis=kurtosis,
-        gaussian_b=gaussian_batch_size(kurtosis, protocol.minibatches),
-        control_shapiro_p=control.shapiro_p,
-        control_anderson_accept=control.anderson_accept,
-        method=protocol.method,
-        notes=tuple(notes),
+    draws = streams.stream("control").standard_normal(shape, np.float32)
+    widths = {protocol.directions, protocol.own_directions(leaves)} - {0}
+    controls = {width: normality(draws[:, :width]) for width in widths}
+
+    def probe_of(place: int, part: slice) -> Probe:
+        (fault, kurtosis), own = examined[place], [row[place] for row in tested]
+        notes = [fault] if fault else []
+        for b, one in zip(protocol.sizes, own, strict=True):
+            if one.fault not in ("", fault):
+                notes.append(f"{one.fault.removesuffix('.')} (b = {b}).")
+        varies = not fault if table else not own[int(np.argmax(protocol.sizes))].fault
+        share = float(variance[part].sum() / variance.sum()) if varies else math.nan
+        control = controls[protocol.own_directions(leaves) if place else protocol.directions]
+        found: dict[str, Any] = {n: np.array([getattr(t, n) for t in own]) for n in BY_BATCH_SIZE}
+        if table and varies:
+            found |= figures.of_examples(table.distances[:, part])
+        if varies:
+            found["noise_scale"] = _noise_scale(variance[part], signal[part], bool(table), protocol)
+        return Probe(
+            b=np.array(protocol.sizes),
+            **found,
+            kurtosis=kurtosis,
+            gaussian_b=figures.gaussian_batch_size(kurtosis, protocol.minibatches),
+            control_shapiro_p=control.shapiro_p,
+            control_anderson_accept=control.anderson_accept,
+            method=protocol.method,
+            notes=(*notes, *[_MAY_BE_ROUND_OFF] * (share < _FAINT)),
+            noise_share=share,
+        )
+
+    with np.errstate(invalid="ignore", divide="ignore"):
+        whole, *layers = (probe_of(*pair) for pair in enumerate(parts))
+        hidden = _hidden(noise.paths, table, variance, whole, layers) if table else []
+    return replace(
+        whole,
+        notes=(*whole.notes, *hidden, *noise.notes),
+        layers=dict(zip(noise.paths, layers, strict=False)),
     )
 
 
-def gaussian_batch_size(kurtosis: float, minibatches: int) -> float:
-    """The b at which a minibatch's kurtosis, κ/b, falls to half of its sampling error √(24/n)."""
-    return float(np.maximum(1, np.ceil(abs(kurtosis) / math.sqrt(6 / minibatches))))
+def _from_minibatches(real: Sample, sketch: Sketch, b: int) -> tuple[np.ndarray, np.ndarray]:
+    """One example's variance and the mean's squared length, as McCandlish et al. estimate them."""
+    count = len(real.distances)
+    variance, signal = figures.variances(real, sketch.widths)
+    return b * variance * count / (count - 1), signal - variance / (count - 1)
 
 
-def _test(sample: Gradients, rng: np.random.Generator) -> _Tested:
-    coordinates = np.array(sample.coordinates, np.float64)
-    centred, fault, _ = _examine(sample)
-    if fault:
-        return _Tested(fault=fault)
-    tests = normality(centred.projections)
-    if math.isnan(tests.shapiro_p):
-        return _Tested(fault=CONSTANT)
-    # A coordinate that never varies, such as a dead unit's, has no logarithm.
-    spread, centre = coordinates.std(axis=0), coordinates.mean(axis=0)
-    varies = spread > _ROUND_OFF * np.abs(centre)
-    scalars = (coordinates - centre)[:, varies]
-    control = rng.standard_normal(scalars.shape, np.float32) * spread[varies]
-    return _Tested(*tests, _flat_alpha(scalars, rng), _flat_alpha(control, rng))
+def _noise_scale(
+    variance: np.ndarray, signal: np.ndarray, exact: bool, protocol: Protocol
+) -> float:
+    scale = float(variance.sum() / signal.sum())
+    # Minibatches resolve the mean only if it stands clear of their own error.
+    return (
+        scale if exact or 0 < scale < max(protocol.sizes) * protocol.minibatches / 4 else math.nan
+    )
 
 
-def _flat_alpha(values: np.ndarray, rng: np.random.Generator) -> float:
-    """The index of Şimşekli et al. (2019), who pool all coordinates as one list of scalars."""
-    scalars = values[values != 0]
-    if len(scalars) < _FEWEST_SCALARS:
-        return math.nan
-    return block_sum(scalars, orderings=1, seed=int(rng.integers(2**32))).alpha
-
-
-def _examine(gradients: Gradients) -> tuple[Gradients, str, float]:
-    """The gradients less their mean, what stops them being tested if anything, their kurtosis."""
-    centred, moments = _centre(gradients)
-    largest, mean, variance, fourth = (np.asarray(m, np.float64) for m in jax.device_get(moments))
-    if not (np.isfinite(largest) and np.isfinite(mean).all()):
-        return centred, NOT_FINITE, math.nan
-    if not variance.sum() > _ROUND_OFF**2 * np.sum(mean**2):
-        return centred, CONSTANT, math.nan
-    varies = variance > 0
-    return centred, "", float(np.median(fourth[varies] / variance[varies] ** 2) - 3)
-
-
-@functools.partial(jax.jit, donate_argnames="gradients")
-def _centre(gradients: Gradients) -> tuple[Gradients, tuple[jax.Array, ...]]:
-    """Also gives the projections' moments, in units of the largest so that powers stay in range."""
-
-    def column_means(values: jax.Array) -> jax.Array:
-        return jnp.full(len(values), 1 / len(values), jnp.float32) @ values
-
-    def less_mean(values: jax.Array) -> jax.Array:
-        # Taking one row off first leaves exact zeros in a constant column.
-        shifted = values - values[:1]
-        return shifted - column_means(shifted)
-
-    largest = jnp.abs(gradients.projections).max()
-    unit = jnp.where(largest > 0, largest, 1)
-    mean = column_means(gradients.projections) / unit
-    centred = Gradients(*map(less_mean, gradients))
-    squares = (centred.projections / unit) ** 2
-    return centred, (largest, mean, column_means(squares), column_means(squares**2))
+def _hidden(
+    paths: Sequence[str], table: Sample, variance: np.ndarray, whole: Probe, layers: list[Probe]
+) -> list[str]:
+    """A note on the layers whose heavy noise the whole gradient does not show."""
+    each = [layer.kurtosis for layer in layers] or figures.least_kurtosis(table.distances)
+    kurtosis = np.where(variance > _FAINT * variance.sum(), each, 0)
+    heavy = kurtosis > np.maximum(_HIDDEN_KURTOSIS, _TIMES_THE_WHOLE * whole.kurtosis)
+    if not (count := int(heavy.sum())):
+        return []
+    others = f" and {count - 1:,} more" * (count > 1)
+    where = "See layers." if layers else "relutail.sgn.probe(..., by_layer=True) tests each layer."
+    heaviest = paths[int(np.argmax(np.where(heavy, kurtosis, 0)))]
+    return [f"The noise is far heavier in {heaviest!r}{others} than in the whole gradient. {where}"]

@@ -1,103 +1,83 @@
 """What is kept of a gradient: its projections on random directions, and a few raw coordinates.
 
-A dense matrix of directions would take 44 GB for ResNet18. So the gradient's signs are flipped at
-random and it is folded into at most 8,192 sums, which keeps lengths and angles. The directions
-applied to those sums are one standard normal vector, cut into blocks and shifted cyclically within
-each: every shift is exactly a Gaussian direction, and FFTs give them all at once.
+A dense matrix of directions would take 44 GB for ResNet18. So the gradient is folded into at most
+8,192 sums. The directions applied to those are one standard normal vector, cut into blocks and
+shifted cyclically within each: every shift is exactly a Gaussian direction, and FFTs give them all.
 """
 
-import functools
 import math
-import operator
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from relutail.sgn.factors import Factors
+from relutail.sgn.folding import Fold, add_up, fold_leaf, signs_across, signs_along
 
 FOLDED = 8192
 COORDINATES = 1024
 _FEWEST_SUMS = 2048  # for a leaf, since a small one may carry most of the noise
-_UNROLLED = 16
 
 
 class Sketch(NamedTuple):
     """The random choices, which are the same for every gradient of a probe."""
 
-    signs: list[jax.Array]  # for each leaf: (layers, rows, columns), summed over layers
-    picks: list[jax.Array]  # for each leaf: flat indices of the coordinates that are kept
-    spectrum: jax.Array  # the Fourier transform of each block of the normal vector
+    folds: list[Fold]  # one for each leaf
+    spectrum: np.ndarray  # the Fourier transform of each block of the normal vector
+    own: list[np.ndarray]  # each leaf's own directions, (sums, directions), if they are wanted
+
+    @property
+    def widths(self) -> list[int]:
+        """How many sums each leaf is folded into."""
+        return [one.width for one in self.folds]
+
+
+class Folded(NamedTuple):
+    """One gradient, or one a row. Both parts are linear in it."""
+
+    sums: Any
+    coordinates: Any
 
 
 def draw_sketch(
-    shapes: Sequence[tuple[int, ...]], directions: int, rng: np.random.Generator
+    shapes: Sequence[tuple[int, ...]],
+    directions: int,
+    rng: np.random.Generator,
+    own: int = 0,
+    dense_errors: bool = False,
 ) -> Sketch:
-    """A sketch for gradients whose leaves have these shapes."""
+    """A sketch for gradients whose leaves have these shapes, with `own` directions for each.
+
+    `dense_errors` vouches that no large leaf's gradient lies in a few of its columns.
+    """
     ends = np.cumsum([math.prod(shape) for shape in shapes])
     total = int(ends[-1])
     # A leaf's share of the coordinates is not random, so that no shape changes between probes.
     shares = np.diff(ends * min(total, COORDINATES) // total, prepend=0)
-    signs, picks = [], []
+    folds, draw = [], signs_along if dense_errors else signs_across
     for shape, share in zip(shapes, shares, strict=True):
-        layout = _layout(shape, max(_FEWEST_SUMS, FOLDED * math.prod(shape) // total))
-        bits = np.unpackbits(np.frombuffer(rng.bytes(math.prod(layout) // 8 + 1), np.uint8))
-        signs.append((1 - 2 * bits[: math.prod(layout)].astype(np.float32)).reshape(layout))
-        picks.append(np.sort(rng.choice(math.prod(shape), share, replace=False)).astype(np.int32))
+        signs = draw(shape, max(_FEWEST_SUMS, FOLDED * math.prod(shape) // total), rng)
+        picks = np.sort(rng.choice(math.prod(shape), share, replace=False)).astype(np.int32)
+        folds.append(Fold(signs, picks))
     block = 2 ** math.ceil(math.log2(max(directions, 2)))
     normal = rng.standard_normal((math.ceil(min(total, FOLDED) / block), block))
-    spectrum = np.fft.rfft(normal).astype(np.complex64)
-    return jax.device_put(Sketch(signs, picks, spectrum))  # type: ignore[arg-type]
+    sketch = Sketch(folds, np.fft.rfft(normal).astype(np.complex64), [])
+    dense = [rng.standard_normal((width, own), np.float32) for width in sketch.widths if own]
+    return sketch._replace(own=dense)
 
 
-def apply_sketch(
-    sketch: Sketch, gradient: Sequence[jax.Array | Factors], directions: int
-) -> tuple[jax.Array, jax.Array]:
-    """The gradient's projections and its picked coordinates. Both are linear in it."""
-    leaves = zip(gradient, sketch.signs, sketch.picks, strict=True)
-    sums, coordinates = zip(*(_fold_and_pick(*leaf) for leaf in leaves), strict=True)
-    blocks, block = len(sketch.spectrum), 2 * (sketch.spectrum.shape[1] - 1)
-    joined = jnp.concatenate(sums)
+def fold(folds: Sequence[Fold], gradient: Sequence[jax.Array | Factors]) -> Folded:
+    sums, coordinates = zip(*map(fold_leaf, gradient, folds), strict=True)
+    return Folded(jnp.concatenate(sums), jnp.concatenate(coordinates))
+
+
+def project(spectrum: jax.Array, sums: jax.Array, directions: int) -> jax.Array:
+    """One gradient's projections, from its sums."""
+    blocks, block = len(spectrum), 2 * (spectrum.shape[1] - 1)
     width = blocks * block
-    parts = (joined[start : start + width] for start in range(0, joined.size, width))
+    parts = (sums[start : start + width] for start in range(0, sums.size, width))
     folded = sum(jnp.pad(part, (0, width - part.size)) for part in parts)
-    spectrum = jnp.fft.rfft(jnp.reshape(folded, (blocks, block)))
-    projections = jnp.fft.irfft(_add_up(spectrum * sketch.spectrum))
-    return projections[:directions], jnp.concatenate(coordinates)
-
-
-def _layout(shape: tuple[int, ...], sums: int) -> tuple[int, int, int]:
-    """Cut a leaf, seen as a matrix, into equal layers of at most about `sums` entries."""
-    rows, columns = math.prod(shape[:-1]), math.prod(shape[-1:])
-    fewest = math.ceil(rows / max(1, sums // columns))
-    # A count that divides the rows saves padding them.
-    layers = next((n for n in range(fewest, fewest * 3 // 2 + 1) if rows % n == 0), fewest)
-    return layers, math.ceil(rows / layers), columns
-
-
-def _fold_and_pick(
-    leaf: jax.Array | Factors, signs: jax.Array, picks: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    layers, rows, columns = signs.shape
-    if isinstance(leaf, Factors):
-        terms = len(leaf.errors)
-        inputs = jnp.pad(leaf.inputs, ((0, layers * rows - len(leaf.inputs)), (0, 0)))
-        if 2 * terms <= layers:
-            # Signs first: the weight-sized product is never formed.
-            signed = jnp.einsum("lrt,lrc->trc", inputs.reshape(layers, rows, terms), signs)
-            sums = _add_up(signed.reshape(terms, -1) * jnp.tile(leaf.errors, rows))
-            picked = inputs[picks // columns].T * leaf.errors[:, picks % columns]
-            return sums, _add_up(picked)
-        flat = (inputs @ leaf.errors).ravel()
-    else:
-        flat = jnp.pad(leaf.astype(jnp.float32).ravel(), (0, signs.size - leaf.size))
-    return _add_up(flat.reshape(layers, -1) * signs.reshape(layers, -1)), flat[picks]
-
-
-def _add_up(parts: jax.Array) -> jax.Array:
-    """`parts.sum(axis=0)`, which XLA's CPU backend runs 5 to 15 times slower under `vmap`."""
-    if len(parts) <= _UNROLLED:
-        return functools.reduce(operator.add, (parts[i] for i in range(len(parts))))
-    return jnp.tensordot(jnp.ones(len(parts), parts.dtype), parts, axes=1)
+    transformed = jnp.fft.rfft(jnp.reshape(folded, (blocks, block)))
+    return jnp.fft.irfft(add_up(transformed * spectrum))[:directions]

@@ -5,23 +5,27 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import jax
 import xarray as xr
 from scipy import stats
 
 from relutail import checks, devices, jobs
 from relutail.checks import InputError
+from relutail.gate.optimizers import is_ready_made
 from relutail.memory import check_device_memory
 from relutail.notes import Note
 from relutail.options import Progress, Saving, keywords_of, settle, table, without_older_values
 from relutail.results import sgn as layout
 from relutail.results.format import stamp
+from relutail.results.probe.record import of_norms
 from relutail.sgn.datasets import load_examples
 from relutail.sgn.extra import from_extra
-from relutail.sgn.gradients import Advance, example_bytes
+from relutail.sgn.gradients import Advance, Collector, counter
 from relutail.sgn.normality import Normality, normality
 from relutail.sgn.options import Study
-from relutail.sgn.protocol import Protocol, Streams, run_protocol, sketch_for
+from relutail.sgn.protocol import Noise, Protocol, run_protocol
+from relutail.sgn.sources.jax_source import JaxSource
+from relutail.sgn.streams import Streams
+from relutail.sgn.table import Tabulator
 
 _CHECKPOINT = "checkpoint.npz"
 _MAX_PROBES = 2000
@@ -40,6 +44,10 @@ def study(**options: Any) -> xr.Dataset:
 
     If training diverges, the result ends at the last probe before, and its attribute
     `diverged_at` gives the step.
+
+    >>> run = study(examples=100, steps=2, probe_b=8, minibatches=50, directions=8, momentum=0.9)
+    >>> run.step.values
+    array([0, 2])
     """
     saving = Saving.taken_from(options)
     return jobs.run(StudyJob(options), saving)
@@ -65,11 +73,18 @@ class StudyJob(jobs.Job):
             from relutail.sgn.networks import NETWORKS
             from relutail.sgn.training import Trainer
         checks.choice("model", o.model, NETWORKS)
+        if is_ready_made(o.optimizer) and given.get("lr") is not None:
+            raise InputError("lr has no effect on a ready-made optimizer. Leave lr out.")
+        self._has_code = not isinstance(o.optimizer, str | None)
         examples = load_examples(o.dataset, o.data_dir, o.examples)
         protocol.check_examples(len(examples.labels))
+        # An example's errors are spread over a hidden layer's units, but not over many classes.
+        self._dense_errors = examples.classes <= 10
         with devices.own_settings():
-            self._trainer = Trainer(o.model, o.batch_norm, examples, o.b, o.lr, o.seed)
-            needed = max(real_sizes) * example_bytes(self._trainer.problem(o.batch_norm))
+            self._trainer = Trainer(
+                o.model, o.batch_norm, examples, o.b, o.lr, o.seed, o.optimizer, o.momentum, o.clip
+            )
+            needed = max(real_sizes) * self._trainer.model(o.batch_norm).example_bytes()
         batch = f"A batch of {max(real_sizes):,} through {o.model}"
         check_device_memory(needed, batch, "Use smaller batches.")
 
@@ -78,6 +93,9 @@ class StudyJob(jobs.Job):
             n: v for n, v in vars(o).items() if n not in ("data_dir", "steps")
         } | {
             "dataset": Path(o.dataset).name,
+            "optimizer": "custom"
+            if self._has_code
+            else {"sgd": None}.get(o.optimizer, o.optimizer),
             "examples": len(examples.labels),
             "data_sha256": examples.sha256,
             "probe_b": list(self._protocol.sizes),
@@ -89,6 +107,11 @@ class StudyJob(jobs.Job):
 
     def resume(self, saved: xr.Dataset, path: Path, tell: Callable[[Note], None]) -> None:
         super().resume(saved, path, tell)
+        if self._has_code:
+            raise InputError(
+                f"{path} holds a result, and there is no telling whether it used the same "
+                "optimizer. Choose another out, or pass overwrite=True."
+            )
         if saved.step.size:
             if (last := int(saved.step[-1])) > self.options.steps:
                 raise InputError(
@@ -135,43 +158,36 @@ class StudyJob(jobs.Job):
         loss, accuracy = self._trainer.evaluate()
         if self._trainer.has_diverged(loss):
             return result.assign_attrs(diverged_at=step)
-        problem, streams = (
-            self._trainer.problem(self._training_mode),
-            Streams(self.options.seed, step),
+        model, streams = self._trainer.model(self._training_mode), Streams(self.options.seed, step)
+        sketch = self._protocol.sketch(model.shapes, streams, self._dense_errors)
+        source, collector = (
+            JaxSource(model, sketch),
+            Collector(sketch, self._protocol.directions, advance),
         )
-        sketch = sketch_for(problem.params, self._protocol.directions, streams)
-        separable = not self._training_mode
-        found = run_protocol(problem, sketch, self._protocol, streams, separable, advance)
-        return layout.extended(
-            result, vars(found) | {"step": step, "loss": loss, "accuracy": accuracy}
-        )
+        table = None if self._training_mode else Tabulator(source, collector, streams).table()
+        noise = Noise(model.paths, model.examples, table, source.batches)
+        found = run_protocol(noise, collector, self._protocol, streams)
+        training = {"step": step, "loss": loss, "accuracy": accuracy}
+        return layout.extended(result, vars(found) | of_norms(found.norm_tail) | training)
 
     def _stamp(self, result: xr.Dataset) -> xr.Dataset:
         treatment = "training" if self._training_mode else "frozen"
-        leaves = jax.tree.leaves(self._trainer.problem(False).params)
         result = result.copy()
         result.attrs = {
             "method": self._protocol.method,
             "batch_norm": treatment if self.options.batch_norm else "none",
-            "parameters": sum(leaf.size for leaf in leaves),
+            "parameters": self._trainer.model(False).size,
         }
         config = {**self._config, **self.extent}
         return stamp(result, "sgn", config, devices.describe_devices())
 
     def _counter(self, probes: int, report: Progress) -> Advance:
         """Progress, counted in examples sent through backpropagation."""
-        each = 0 if self._training_mode else self._config["examples"]
+        each = 0 if self._training_mode else 2 * self._config["examples"]
         if self._protocol.method == "minibatch":
             each += self._protocol.minibatches * sum(self._protocol.sizes)
         total = (self.options.steps - self._trainer.step) * self.options.b + probes * each
-        done = 0.0
-
-        def advance(examples: float) -> None:
-            nonlocal done
-            done += examples
-            report(done, total)
-
-        return advance
+        return counter(total, report)
 
 
 def _schedule(steps: int, every: int) -> list[int]:

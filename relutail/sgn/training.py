@@ -1,4 +1,4 @@
-"""Constant-step SGD on one of the paper's networks."""
+"""Training one of the paper's networks."""
 
 import functools
 import io
@@ -13,10 +13,13 @@ import optax
 from jax.tree_util import Partial
 
 from relutail import devices
+from relutail.adapters.jax_model import JaxModel, Problem
+from relutail.checks import InputError
+from relutail.gate import optimizers
 from relutail.sgn.datasets import Examples
-from relutail.sgn.gradients import Advance, Problem
+from relutail.sgn.gradients import Advance
 from relutail.sgn.networks import Network, initialise
-from relutail.sgn.protocol import Streams
+from relutail.sgn.streams import Streams
 
 _DIVERGED_LOSS = 1e6
 _STEPS_BETWEEN_WAITS = 20
@@ -30,18 +33,43 @@ _REPEATABLE = {"xla_gpu_deterministic_ops": True}
 class _State(NamedTuple):
     params: Any
     statistics: Any  # BatchNorm's running means and variances
+    memory: Any  # the optimiser's. It comes last, and plain SGD's is empty, as in old checkpoints
+
+
+def _optimizer(optimizer: Any, lr: float, momentum: float, clip: float | None) -> Any:
+    """`optimizer` is as the user gave it. The gradient is clipped before it gets there."""
+    plain = optimizer in (None, "sgd")
+    if not plain:
+        if momentum:
+            raise InputError("Give momentum or an optimizer, not both: put the momentum inside it.")
+        optimizers.check_runs(optimizer, lr, 2)
+    made = optax.sgd(lr, momentum or None) if plain else optimizers.build(optimizer, lr)
+    return made if clip is None else optax.chain(optax.clip_by_global_norm(clip), made)
 
 
 class Trainer:
     """A network in training. Its state depends only on the arguments and the step."""
 
     def __init__(
-        self, model: str, batch_norm: bool, examples: Examples, b: int, lr: float, seed: int
+        self,
+        model: str,
+        batch_norm: bool,
+        examples: Examples,
+        b: int,
+        lr: float,
+        seed: int,
+        optimizer: Any = None,
+        momentum: float = 0,
+        clip: float | None = None,
     ) -> None:
         shape, rng = examples.inputs.shape[1:], Streams(seed).stream("weights")
         network = Network(model, examples.classes, batch_norm)
         self.step = 0
-        self._state = _State(*initialise(network, shape, rng))
+        optimizer = _optimizer(optimizer, lr, momentum, clip)
+        params, statistics = initialise(network, shape, rng)
+        one_replica = jax.tree.map(lambda leaf: np.asarray(leaf)[None], params)
+        memory = optimizers.first_memory(optimizer, one_replica, seed, slice(0, 1))
+        self._state = _State(params, statistics, jax.tree.map(lambda leaf: leaf[0], memory))
         self._data = jax.device_put((examples.inputs, examples.labels))
         self._b, self._seed = b, seed
         # Made once: a probe compiles again for each new function that it is given.
@@ -51,15 +79,15 @@ class Trainer:
         self._score = jax.jit(functools.partial(_score, network))
         # A CPU takes one step a call, since XLA runs convolutions slowly inside a loop there.
         self._scanned = devices.on_accelerator()
-        update = functools.partial(_updates if self._scanned else _update, network, optax.sgd(lr))
+        update = functools.partial(_updates if self._scanned else _update, network, optimizer)
         self._update = jax.jit(update, compiler_options=_REPEATABLE)
         a_call = max(1, min(_MOST_STEPS_A_CALL, _MOST_EXAMPLES_A_CALL // b))
         self._between_waits = a_call if self._scanned else _STEPS_BETWEEN_WAITS
 
-    def problem(self, training_mode: bool) -> Problem:
+    def model(self, training_mode: bool) -> JaxModel:
         """The loss as it stands, with BatchNorm on each batch's statistics or on running ones."""
         loss = Partial(self._losses[training_mode], self._state.statistics)
-        return Problem(loss, self._state.params, self._data)
+        return JaxModel(Problem(loss, self._state.params, self._data))
 
     def train_until(self, last: int, advance: Advance) -> int | None:
         """Take steps up to number `last`. Gives the step at which the loss diverged, if it did."""
@@ -142,12 +170,14 @@ def _forward(
     return losses, logits, after["batch_stats"]
 
 
-def _mean_loss(*arguments: Any) -> jax.Array:
-    return _forward(*arguments)[0].mean()
+def _mean_loss(
+    network: Network, training: bool, statistics: Any, params: Any, batch: Any, _key: Any = None
+) -> jax.Array:
+    return _forward(network, training, statistics, params, batch)[0].mean()
 
 
 def _update(
-    network: Network, sgd: optax.GradientTransformation, state: _State, data: Any, chosen: jax.Array
+    network: Network, optimizer: Any, state: _State, data: Any, chosen: jax.Array
 ) -> tuple[_State, jax.Array]:
     def mean_loss(params: Any) -> tuple[jax.Array, Any]:
         batch = data[0][chosen], data[1][chosen]
@@ -155,13 +185,13 @@ def _update(
         return losses.mean(), statistics
 
     (loss, statistics), gradient = jax.value_and_grad(mean_loss, has_aux=True)(state.params)
-    updates, _ = sgd.update(gradient, sgd.init(state.params))  # plain SGD keeps no state
-    return _State(optax.apply_updates(state.params, updates), statistics), loss
+    updates, memory = optimizers.update(optimizer, gradient, state.memory, state.params)
+    return _State(optax.apply_updates(state.params, updates), statistics, memory), loss
 
 
 def _updates(
     network: Network,
-    sgd: optax.GradientTransformation,
+    optimizer: Any,
     state: _State,
     data: Any,
     chosen: jax.Array,
@@ -170,7 +200,7 @@ def _updates(
     """A step for each `live` row of `chosen`. A mask, unlike a branch, never stops the host."""
 
     def step(state: _State, row: tuple[jax.Array, jax.Array]) -> tuple[_State, jax.Array]:
-        moved, loss = _update(network, sgd, state, data, row[0])
+        moved, loss = _update(network, optimizer, state, data, row[0])
         return jax.tree.map(functools.partial(jnp.where, row[1]), moved, state), loss
 
     return jax.lax.scan(step, state, (chosen, live))

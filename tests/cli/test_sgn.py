@@ -164,7 +164,8 @@ def test_the_first_release_s_result_opens_whole(tmp_path):
     assert list(document) == ["method", "batch_norm", "diverged_at", "config", "rows", "stable"]
     assert len(document["rows"]) == 33 and len(document["stable"]) == 15
     last = {k: round(v, 4) if isinstance(v, float) else v for k, v in document["rows"][-1].items()}
-    assert last == {
+    later = "noise_scale", "norm_verdict", "norm_alpha", "norm_alpha_low", "norm_alpha_high"
+    assert last == dict.fromkeys(later) | {
         "notes": [],
         "step": 1000,
         "b": 4096,
@@ -182,3 +183,11 @@ def test_the_first_release_s_result_opens_whole(tmp_path):
         "batch_norm": "none",
     }
     assert (tmp_path / "figure.png").exists()
+
+
+def test_an_optimizer_momentum_and_clipping_are_part_of_the_run(command):
+    printed = json.loads(run(*command, "--steps=5", "--momentum=0.9", "--clip=2", "--json").stdout)
+    assert (printed["config"]["momentum"], printed["config"]["clip"]) == (0.9, 2)
+    assert all(row["noise_scale"] > 0 and row["norm_verdict"] for row in printed["rows"])
+    assert "momentum 0.9, clipped at 2" in run("show", command[-1]).stdout
+    assert "different run" in str(run(*command, "--steps=5", "--optimizer=adam").exception)

@@ -63,7 +63,8 @@ def test_a_list_of_cells_in_format_2_opens_whole():
 
 
 def test_every_kind_has_a_fixture():
-    assert {relutail.load(folder).attrs["kind"] for folder in FIXTURES.glob("*-v1")} == set(KINDS)
+    saved = set(KINDS) - {"probe"}  # which is only ever shown
+    assert {relutail.load(folder).attrs["kind"] for folder in FIXTURES.glob("*-v1")} == saved
 
 
 @pytest.mark.parametrize(

@@ -8,16 +8,14 @@ from jax.sharding import NamedSharding, PartitionSpec
 from experiments import compile_for_card
 from experiments.compile_for_card import as_on_an_accelerator
 from relutail import devices
-from relutail.sgn import gradients, normality, protocol, training
+from relutail.adapters.jax_model import JaxModel, Problem
+from relutail.sgn import figures, gradients, normality, training
 from relutail.sgn.datasets import Examples
-from relutail.sgn.protocol import (
-    BY_BATCH_SIZE,
-    METHODS,
-    Protocol,
-    Streams,
-    run_protocol,
-    sketch_for,
-)
+from relutail.sgn.protocol import METHODS, Noise, Protocol, run_protocol
+from relutail.sgn.record import BY_BATCH_SIZE
+from relutail.sgn.sources import jax_source
+from relutail.sgn.streams import Batches, Streams
+from relutail.sgn.table import Tabulator
 from relutail.sgn.training import Trainer
 
 pytestmark = [
@@ -33,8 +31,17 @@ def new_trainer(model="fc3", batch_norm=False, lr=0.01):
     return Trainer(model, batch_norm, Examples(x, np.int32(x[:, 5, 5, 0] > 0), 2, ""), B, lr, 0)
 
 
+def probed(model, asked, separable=True):
+    sketch = asked.sketch(model.shapes, Streams(0))
+    source = jax_source.JaxSource(model, sketch)
+    collector = gradients.Collector(sketch, asked.directions)
+    table = Tabulator(source, collector, Streams(0)).proven_table() if separable else None
+    noise = Noise(model.paths, model.examples, table, source.batches)
+    return run_protocol(noise, collector, asked, Streams(0))
+
+
 def state_of(trainer):
-    problem = trainer.problem(False)
+    problem = trainer.model(False).problem
     return np.concatenate([np.ravel(a) for a in jax.tree.leaves((problem.loss, problem.params))])
 
 
@@ -79,29 +86,34 @@ def test_divergence_is_found_at_the_same_step_and_never_in_a_spare_one():
 @pytest.mark.parametrize(("model", "batch_norm"), [("fc3", False), ("lenet", True)])
 def test_each_method_gives_the_same_probe(model, batch_norm, method):
     training_mode = batch_norm and method == "minibatch"
-    problem, streams = new_trainer(model, batch_norm).problem(training_mode), Streams(0)
     asked = Protocol((3, 16), minibatches=40, directions=32, method=method)
-    arguments = problem, sketch_for(problem.params, 32, streams), asked, streams
-    here = run_protocol(*arguments, not training_mode)
+    arguments = new_trainer(model, batch_norm).model(training_mode), asked
+    here = probed(*arguments, not training_mode)
     jax.clear_caches()  # or a branch taken while tracing would be the CPU's again
     with as_on_an_accelerator():
-        there = run_protocol(*arguments, not training_mode)
+        there = probed(*arguments, not training_mode)
     assert np.isfinite(here.shapiro_p).all() and there.notes == here.notes
     for name in *BY_BATCH_SIZE, "kurtosis", "control_shapiro_p", "control_anderson_accept":
         np.testing.assert_allclose(getattr(there, name), getattr(here, name), atol=1e-3)
 
 
 def test_real_minibatches_are_stacked_across_groups_and_the_filling_is_dropped(monkeypatch):
-    monkeypatch.setattr(gradients, "_ACCELERATOR_EXAMPLES_A_CALL", 4 * B)
+    monkeypatch.setattr(jax_source, "_ACCELERATOR_EXAMPLES_A_CALL", 4 * B)
     rng = np.random.default_rng(0)
-    loss = jax.tree_util.Partial(lambda w, x: (x @ w).mean())
+    loss = jax.tree_util.Partial(lambda w, x, key: (x @ w).mean())
     x = rng.standard_normal((N, 5), np.float32)
-    problem, calls = gradients.Problem(loss, np.ones(5, np.float32), x), []
+    model, calls = JaxModel(Problem(loss, np.ones(5, np.float32), x)), []
     chosen = rng.integers(N, size=(10, B), dtype=np.int32)
-    arguments = problem, sketch_for(problem.params, 4, Streams(0)), 4, np.split(chosen, [7])
-    here = gradients.real_minibatches(*arguments, lambda _: None)
+    groups = [Batches(rows, np.zeros(len(rows), np.uint32)) for rows in np.split(chosen, [7])]
+    sketch = Protocol((B,), 12, 4, "minibatch").sketch(model.shapes, Streams(0))
+
+    def real_minibatches(advance):
+        blocks = jax_source.JaxSource(model, sketch).batches(groups)
+        return gradients.Collector(sketch, 4, advance).collect(blocks, B).gradients
+
+    here = real_minibatches(lambda _: None)
     with as_on_an_accelerator():
-        there = gradients.real_minibatches(*arguments, calls.append)
+        there = real_minibatches(calls.append)
     assert calls == [4 * B, 4 * B, 2 * B]
     np.testing.assert_allclose(there.coordinates, x[chosen].mean(axis=1), atol=1e-5)
     np.testing.assert_allclose(there.projections, here.projections, atol=1e-5)
@@ -133,16 +145,15 @@ def test_no_program_for_an_h100_stops_the_host(monkeypatch):
 
     with as_on_an_accelerator(), devices.own_settings():
         trainer = new_trainer("lenet", batch_norm=True)
-        watched = [(trainer, "_update"), (trainer, "_score"), (protocol, "_centre")]
-        watched += [(gradients, name) for name in ("_fill", "_means", "_batch_gradients")]
+        watched = [(trainer, "_update"), (trainer, "_score"), (figures, "_centre")]
+        watched += [(gradients, name) for name in ("_reduce", "_means")]
+        watched += [(jax_source, name) for name in ("_example_gradients", "_batch_gradients")]
         watched += [(normality, "_statistics_of_columns")]
         for owner, name in watched:
             watch(owner, name)
         trainer.train_until(1, lambda _: None)
         trainer.evaluate()
-        problem = trainer.problem(False)
-        sketch = sketch_for(problem.params, 32, Streams(0))
         for method in METHODS:
-            run_protocol(problem, sketch, Protocol((3,), 40, 32, method), Streams(0), True)
+            probed(trainer.model(False), Protocol((3,), 40, 32, method, by_layer=True))
     assert len(counts) == len(watched)
     assert all(count["launches"] and not count["host_stops"] for count in counts.values())

@@ -11,6 +11,7 @@ import pytest
 
 from relutail import InputError, devices
 from relutail.sgn import gradients, probe, protocol, user_model
+from relutail.sgn.streams import Batches
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 N, WIDTH = 500, 6
@@ -93,7 +94,10 @@ def test_resampling_in_groups_gives_the_minibatch_means():
     x = examples()
     chosen = np.random.default_rng(0).integers(N, size=(600, 20), dtype=np.int32)
     with jax.default_matmul_precision("highest"):
-        means = gradients.resample(gradients.Gradients(x, -x), np.split(chosen, 3))
+        means = gradients.resample(
+            gradients.Gradients(x, x[:, :0], -x),
+            [Batches(rows, None) for rows in np.split(chosen, 3)],
+        )
     np.testing.assert_allclose(means.projections, x[chosen].mean(axis=1), atol=1e-5)
     np.testing.assert_allclose(means.coordinates, -x[chosen[:256]].mean(axis=1), atol=1e-5)
 
@@ -175,7 +179,7 @@ def test_a_change_in_what_the_loss_closes_over_is_seen():
         ({"data": ()}, "data holds no arrays"),
         ({"data": (np.ones((5, 2)), np.ones(4))}, "same number of examples"),
         ({"data": np.ones((1, WIDTH))}, "from 2 to"),
-        ({"data": np.ones((300_000, 1))}, "fewer examples"),
+        ({"data": np.ones((300_000, WIDTH))}, "fewer examples"),
         ({"data": np.array(["a", "b"])}, "numeric arrays"),
         ({"params": {"count": 3}}, r"params\['count'\]"),
         ({"loss": None}, "must be a function"),

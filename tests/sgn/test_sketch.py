@@ -4,14 +4,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from jax import lax
 from scipy import stats
 
 from relutail.sgn.factors import Factors, factored_gradient
 from relutail.sgn.normality import normality
-from relutail.sgn.sketch import COORDINATES, apply_sketch, draw_sketch
+from relutail.sgn.sketch import COORDINATES, draw_sketch, fold, project
+
+
+def apply_sketch(sketch, gradient, directions):
+    sums, coordinates = fold(sketch.folds, gradient)
+    return project(sketch.spectrum, sums, directions), coordinates
 
 
 def convolution(stride=1, padding="SAME", layout=("NHWC", "HWIO", "NHWC"), **options):
@@ -65,21 +70,28 @@ def test_factors_multiply_to_the_gradient(name):
     np.testing.assert_allclose(whole, expected, atol=1e-4)
 
 
-@settings(derandomize=True, deadline=None, max_examples=8)
-@given(st.sampled_from([1, 67, 401, 2003]), st.sampled_from([3, 120, 9000]), st.integers(1, 20))
-def test_factors_are_sketched_as_their_product_is(rows, columns, terms):
+@pytest.mark.parametrize("dense_errors", [False, True])
+@settings(derandomize=True, deadline=None, max_examples=6)
+@example(rows=67, columns=9000, terms=2)
+@example(rows=9001, columns=120, terms=1)
+@given(
+    rows=st.sampled_from([1, 67, 401, 2003]),
+    columns=st.sampled_from([3, 120, 9000]),
+    terms=st.integers(1, 20),
+)
+def test_factors_are_sketched_as_their_product_is(dense_errors, rows, columns, terms):
     rows = min(rows, 67) if columns > 1000 else rows
     rng = np.random.default_rng(0)
     factors = Factors(
         *(rng.standard_normal(s, np.float32) for s in [(rows, terms), (terms, columns)])
     )
     whole = factors.inputs @ factors.errors
-    sketch = draw_sketch([whole.shape], 50, rng)
+    sketch = draw_sketch([whole.shape], 50, rng, dense_errors=dense_errors)
     with jax.default_matmul_precision("highest"):
         both = jax.jit(lambda s, *leaves: [apply_sketch(s, [leaf], 50) for leaf in leaves])
         (projected, picked), (expected, _) = both(sketch, factors, whole)
     np.testing.assert_allclose(projected, expected, atol=1e-4 * np.linalg.norm(whole))
-    np.testing.assert_allclose(picked, whole.ravel()[np.asarray(sketch.picks[0])], atol=1e-4)
+    np.testing.assert_allclose(picked, whole.ravel()[np.asarray(sketch.folds[0].picks)], atol=1e-4)
     assert len(picked) == min(COORDINATES, whole.size)
 
 
@@ -91,8 +103,8 @@ def test_folded_directions_agree_with_dense_ones():
     errors = rng.standard_normal((n, 4, columns), np.float32) * rng.lognormal(0, 0.25, (n, 1, 1))
     gradients = (inputs @ errors.astype(np.float32)).reshape(n, -1)
     sketch = draw_sketch([(rows, columns)], directions, rng)
-    project = jax.jit(jax.vmap(lambda g: apply_sketch(sketch, [g], directions)[0]))
-    folded = np.asarray(project(gradients))
+    projected = jax.jit(jax.vmap(lambda g: apply_sketch(sketch, [g], directions)[0]))
+    folded = np.asarray(projected(gradients))
     dense = gradients @ rng.standard_normal((rows * columns, directions), np.float32)
 
     def assert_same_mean(ours, theirs):
@@ -106,10 +118,24 @@ def test_folded_directions_agree_with_dense_ones():
     assert np.mean(folded**2) / np.mean(dense**2) == pytest.approx(1, abs=4 * math.sqrt(4 / 8192))
 
 
+@pytest.mark.parametrize("shape", [(512, 2048), (2048, 512), (128, 512, 4, 4), (2048 * 512,)])
+def test_a_gradient_in_one_row_or_column_keeps_its_length(shape):
+    """As a language model's is, in its target's column and in its outlying features."""
+    rng, side = np.random.default_rng(0), shape[0] if len(shape) > 1 else 2048
+    gradients = np.zeros((8, side, math.prod(shape) // side), np.float32)
+    for i in range(4):
+        gradients[i, :, 7 * i] = 1 + rng.standard_normal(side)
+        gradients[4 + i, 7 * i] = 1 + rng.standard_normal(gradients.shape[2])
+    folds = draw_sketch([shape], 8, rng).folds
+    sums = jax.jit(jax.vmap(lambda g: fold(folds, [g]).sums))(gradients)
+    ratios = np.sum(sums**2, axis=1) / np.sum(gradients**2, axis=(1, 2))
+    np.testing.assert_allclose(ratios, 1, atol=4 * math.sqrt(2 / 8192))
+
+
 def test_one_coordinate_meets_independent_normal_weights():
     """Sparse or ±1 directions would fail this, and would change what is tested."""
     sketch = draw_sketch([(20_000,)], 1000, np.random.default_rng(0))
-    project = jax.jit(jax.vmap(lambda g: apply_sketch(sketch, [g], 1000)[0]))
-    weights = np.asarray(project(np.eye(2, 20_000, 12_345, np.float32)))
+    projected = jax.jit(jax.vmap(lambda g: apply_sketch(sketch, [g], 1000)[0]))
+    weights = np.asarray(projected(np.eye(2, 20_000, 12_345, np.float32)))
     assert stats.kstest(weights[0], "norm").pvalue > 1e-4
     assert abs(np.corrcoef(weights)[0, 1]) < 4 / math.sqrt(1000)

@@ -74,7 +74,7 @@ def test_batch_norm_learns_in_training_and_is_frozen_in_the_table():
     assert after < before / 2 and accuracy > 0.85  # which needs the running statistics
 
     def whole_and_halves(training_mode):
-        problem = trainer.problem(training_mode)
+        problem = trainer.model(training_mode).problem
         loss = jax.jit(lambda problem, rows: problem.loss(problem.params, problem.batch(rows)))
         whole, *halves = (loss(problem, r) for r in (np.arange(40), *np.arange(40).reshape(2, 20)))
         return float(whole), float(np.mean(halves))
@@ -93,6 +93,10 @@ def test_batch_norm_learns_in_training_and_is_frozen_in_the_table():
         ({"every": 1, "steps": 5000}, "limit of 2,000 probes"),
         ({"probe_b": [32, 0]}, "probe_b must be at least 1"),
         ({"batch_norm": True, "b": 1}, "at least 2 examples"),
+        ({"optimizer": "adamm"}, "Did you mean 'adam'"),
+        ({"optimizer": "adam", "momentum": 0.9}, "not both"),
+        ({"optimizer": "lbfgs"}, "needs the loss itself"),
+        ({"clip": 0}, "clip must be above 0"),
         ({"batch_norm": "no"}, "True or False"),
     ],
 )
@@ -105,3 +109,39 @@ def test_bad_options_are_named(tmp_path, options, message):
 def test_a_batch_that_cannot_fit_in_memory_is_refused():
     with pytest.raises(InputError, match="Use smaller batches"):
         study(model="resnet18", examples=10, b=2**20)
+
+
+def small_trainer(**options):
+    x = np.random.default_rng(0).standard_normal((40, 5), np.float32)
+    return Trainer("fc3", False, Examples(x, np.int32(x[:, 0] > 0), 2, ""), 8, 0.1, 0, **options)
+
+
+def weights_of(trainer):
+    return np.concatenate(
+        [np.ravel(w) for w in jax.tree.leaves(trainer.model(False).problem.params)]
+    )
+
+
+def first_step(**options):
+    trainer = small_trainer(**options)
+    start = weights_of(trainer)
+    trainer.train_until(1, lambda _: None)
+    return weights_of(trainer) - start
+
+
+def test_clipping_and_adam_take_their_own_steps():
+    plain, clipped, adam = first_step(), first_step(clip=0.01), first_step(optimizer="adam")
+    np.testing.assert_allclose(clipped, 0.1 * 0.01 * plain / np.linalg.norm(plain), atol=1e-7)
+    moved = np.abs(plain) > 1e-5
+    np.testing.assert_allclose(adam[moved], 0.1 * np.sign(plain[moved]), rtol=1e-3)
+
+
+def test_momentum_is_remembered_across_a_checkpoint():
+    plain, broken, resumed = small_trainer(), *(small_trainer(momentum=0.5) for _ in range(2))
+    plain.train_until(2, lambda _: None)
+    broken.train_until(1, lambda _: None)
+    resumed.restore(broken.checkpoint("run"), "run", 2)
+    assert resumed.step == 1
+    resumed.train_until(2, lambda _: None)
+    gained = weights_of(resumed) - weights_of(plain)
+    np.testing.assert_allclose(gained, 0.5 * first_step(), atol=1e-6)

@@ -1,0 +1,154 @@
+"""The figures of a sample of gradients, whole or leaf by leaf."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from relutail.api.estimate import estimate
+from relutail.checks import InputError
+from relutail.sgn.gradients import Gradients, Sample
+from relutail.sgn.normality import normality
+from relutail.tails.block_sum import block_sum
+
+# Gradients that differ by less than this share of their size differ by float32 round-off.
+_ROUND_OFF = 1e-5
+_FEWEST_SCALARS = 100
+
+NOT_FINITE = "Not tested: the gradients are not finite."
+CONSTANT = "Not tested: the gradients are constant, to within round-off."
+
+
+class Examined(NamedTuple):
+    fault: str  # what stops the gradients being tested, if anything
+    kurtosis: float = math.nan
+
+
+class Tested(NamedTuple):
+    shapiro_p: float = math.nan
+    anderson_accept: float = math.nan
+    flat_alpha: float = math.nan
+    flat_alpha_control: float = math.nan
+    fault: str = ""
+
+
+def examine(gradients: Gradients, leaves: int) -> tuple[Gradients, list[Examined]]:
+    """The gradients less their mean; and the whole, then each of this many leaves, examined."""
+    centred, moments = _centre(jax.device_put(gradients), leaves)
+    parts = [np.asarray(m, np.float64) for part in jax.device_get(moments) for m in part]
+    rows = (row for at in range(0, len(parts), 4) for row in zip(*parts[at : at + 4], strict=True))
+    return centred, [_examined(*row) for row in rows]
+
+
+def test(sample: Gradients, picks: Sequence[int], rng: np.random.Generator) -> list[Tested]:
+    """The whole, then each leaf. `picks` has each leaf's number of coordinates, or is empty."""
+    coordinates = np.array(sample.coordinates, np.float64)
+    centred, examined = examine(sample, len(picks))
+    projections, scalars = [centred.projections], [coordinates]
+    if picks:
+        projections += np.hsplit(np.asarray(centred.by_leaf), len(picks))
+        scalars += np.hsplit(coordinates, np.cumsum(picks)[:-1])
+    return [
+        Tested(fault=one.fault) if one.fault else _tested(along, raw, rng)
+        for one, along, raw in zip(examined, projections, scalars, strict=True)
+    ]
+
+
+def variances(sample: Sample, widths: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+    """For each leaf: the noise's total variance, and the squared length of the mean."""
+
+    def squares(sums: np.ndarray) -> np.ndarray:
+        return np.add.reduceat(sums**2, np.cumsum([0, *widths[:-1]]))
+
+    with np.errstate(invalid="ignore"):
+        spread = (sample.distances**2).mean(axis=0) - squares(sample.mean - sample.centre)
+        return np.maximum(spread, 0), squares(sample.mean)
+
+
+def of_examples(distances: np.ndarray) -> dict[str, Any]:
+    """What the lengths of the examples' noise show. `distances` has a column for each leaf."""
+    squares = (distances**2).sum(axis=1)
+    order = np.argsort(-squares, kind="stable")
+    shares = squares[order] / squares.sum()
+    count = int(np.searchsorted(np.cumsum(shares), 0.5)) + 1
+    try:
+        tail = estimate(np.sqrt(squares), series=False)
+    except InputError:  # too few examples, or too few distinct lengths
+        tail = None
+    return {
+        "norm_tail": tail,
+        "noisiest": tuple(order[:count].tolist()),
+        "noisiest_shares": tuple(shares[:count].tolist()),
+    }
+
+
+def least_kurtosis(distances: np.ndarray) -> np.ndarray:
+    """Each leaf's, from its lengths alone: exact for noise along one line, and else too low."""
+    with np.errstate(invalid="ignore"):
+        squares = (distances / distances.max(axis=0)) ** 2
+        return np.nan_to_num((squares**2).mean(axis=0) / squares.mean(axis=0) ** 2 - 3)
+
+
+def gaussian_batch_size(kurtosis: float, minibatches: int) -> float:
+    """The b at which a minibatch's kurtosis, κ/b, falls to half of its sampling error √(24/n)."""
+    return float(np.maximum(1, np.ceil(abs(kurtosis) / math.sqrt(6 / minibatches))))
+
+
+def _tested(projections: Any, coordinates: np.ndarray, rng: np.random.Generator) -> Tested:
+    tests = normality(projections)
+    if math.isnan(tests.shapiro_p):
+        return Tested(fault=CONSTANT)
+    # A coordinate that never varies, such as a dead unit's, has no logarithm.
+    spread, centre = coordinates.std(axis=0), coordinates.mean(axis=0)
+    varies = spread > _ROUND_OFF * np.abs(centre)
+    scalars = (coordinates - centre)[:, varies]
+    control = rng.standard_normal(scalars.shape, np.float32) * spread[varies]
+    return Tested(*tests, _flat_alpha(scalars, rng), _flat_alpha(control, rng))
+
+
+def _flat_alpha(values: np.ndarray, rng: np.random.Generator) -> float:
+    """The index of Şimşekli et al. (2019), who pool all coordinates as one list of scalars."""
+    scalars = values[values != 0]
+    if len(scalars) < _FEWEST_SCALARS:
+        return math.nan
+    return block_sum(scalars, orderings=1, seed=int(rng.integers(2**32))).alpha
+
+
+def _examined(
+    largest: float, mean: np.ndarray, variance: np.ndarray, fourth: np.ndarray
+) -> Examined:
+    if not (np.isfinite(largest) and np.isfinite(mean).all()):
+        return Examined(NOT_FINITE)
+    if not variance.sum() > _ROUND_OFF**2 * np.sum(mean**2):
+        return Examined(CONSTANT)
+    varies = variance > 0
+    return Examined("", float(np.median(fourth[varies] / variance[varies] ** 2) - 3))
+
+
+@functools.partial(jax.jit, static_argnames="leaves", donate_argnames="gradients")
+def _centre(gradients: Gradients, leaves: int) -> tuple[Gradients, list[tuple[jax.Array, ...]]]:
+    """Also gives each part's moments, in units of its largest so that powers stay in range."""
+
+    def column_means(values: jax.Array) -> jax.Array:
+        return jnp.full(len(values), 1 / len(values), jnp.float32) @ values
+
+    def less_mean(values: jax.Array) -> jax.Array:
+        # Taking one row off first leaves exact zeros in a constant column.
+        shifted = values - values[:1]
+        return shifted - column_means(shifted)
+
+    def moments(values: jax.Array, noise: jax.Array, parts: int) -> tuple[jax.Array, ...]:
+        # Each row's first: XLA's CPU backend is slow down a column.
+        largest = jnp.abs(values).reshape(len(values), parts, -1).max(axis=2).max(axis=0)
+        unit = jnp.where(largest > 0, largest, 1).repeat(values.shape[1] // parts)
+        squares = (noise / unit) ** 2
+        found = column_means(values) / unit, column_means(squares), column_means(squares**2)
+        return largest, *(one.reshape(parts, -1) for one in found)
+
+    centred = Gradients(*map(less_mean, gradients))
+    each = zip(gradients, centred, (1, leaves), strict=False)
+    return centred, [moments(*one) for one in each if one[2]]

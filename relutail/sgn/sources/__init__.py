@@ -1,0 +1,1 @@
+"""Folded gradients from each kind of model. The folding runs where the gradients are made."""

@@ -1,0 +1,32 @@
+"""A probe's random numbers."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Batches(NamedTuple):
+    rows: np.ndarray  # (batches, b): the examples in each
+    seeds: np.ndarray  # (batches,): for what each one's loss draws
+
+
+class Streams(NamedTuple):
+    """A stream of random numbers for each purpose, so that none depends on what else was drawn."""
+
+    seed: int
+    step: int = 0
+
+    def stream(self, purpose: str, b: int = 0) -> np.random.Generator:
+        return np.random.default_rng([self.seed, self.step, b, *purpose.encode()])
+
+    def seeds(self, purpose: str, count: int, b: int = 0) -> np.ndarray:
+        return self.stream(f"seeds of {purpose}", b).integers(2**32, size=count, dtype=np.uint32)
+
+    def minibatches(self, n: int, b: int, count: int) -> Iterator[Batches]:
+        """Drawn with replacement, in groups that fit in memory."""
+        rng, seeds = self.stream("minibatches", b), self.seeds("minibatches", count, b)
+        group = max(1, 2**26 // max(n, b))
+        for first in range(0, count, group):
+            own = seeds[first : first + group]
+            yield Batches(rng.integers(n, size=(len(own), b), dtype=np.int32), own)
