@@ -1,6 +1,7 @@
 """The adapter for `torch.nn.Module`. Everything runs on the model's own device."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
@@ -44,19 +45,19 @@ class TorchModel(Model):
         self._with_loss, self._restore = _WithLoss(module, loss), torch_state.restorer(module)
         self.notes = examples.notes
         # A tied weight is named once, and gets the gradient of all its uses.
-        trained = {name: p for name, p in module.named_parameters() if p.requires_grad}
+        trained = {n: p for n, p in module.named_parameters() if p.requires_grad and p.numel()}
+        # Even those that this batch does not use: another may, as in a mixture of experts.
+        self.paths, self.leaves = list(trained), list(trained.values())
         with self.running(0), watch:
             value = self.batch_loss(np.arange(size) % self.examples)
             used = value.requires_grad and torch.autograd.grad(
-                value, list(trained.values()), allow_unused=True
+                value, self.leaves, allow_unused=True
             )
-        self.paths = [name for name, g in zip(trained, used or (), strict=False) if g is not None]
-        if not self.paths:
+        if all(gradient is None for gradient in used or ()):
             raise InputError(
                 "The loss has no gradient: it must use the model that it is given, without "
                 "detach() or no_grad()."
             )
-        self.leaves = [trained[path] for path in self.paths]
         self.shapes = [tuple(leaf.shape) for leaf in self.leaves]
         self.epsilon = max(watch.epsilon, _TF32 * (self.device.type == "cuda"))
         norms = (
@@ -140,7 +141,8 @@ class TorchModel(Model):
 
     def example_gradients(self, rows: np.ndarray, seed: int) -> list[torch.Tensor]:
         each = torch.func.vmap(torch.func.grad(self.loss_at), (None, 0), randomness="different")
-        with self.running(seed), torch.no_grad(), _plain_attention():
+        with self.running(seed), torch.no_grad(), _plain_attention(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "There is a performance drop")  # and no remedy
             return each([leaf.detach() for leaf in self.leaves], self.data.singles(rows))
 
     def hessian_products(self, rows: np.ndarray, vectors: np.ndarray, seed: int) -> np.ndarray:

@@ -40,16 +40,19 @@ def seed_generators(seed: int, device: torch.device) -> None:
 
 
 def restorer(module: torch.nn.Module) -> Callable[[], None]:
-    """A function that puts back what a forward pass may change: modes and buffers."""
-    modes = [(one, one.training) for one in module.modules()]
+    """A function that puts back what a forward pass may change: modes, attributes and buffers."""
+    modes = [(one, one.training, dict(vars(one))) for one in module.modules()]
     held = [(one, *pair) for one in module.modules() for pair in one.named_buffers(recurse=False)]
     changeable = [buffer for _, _, buffer in held]
     # With `max_norm`, an embedding rescales its own weights.
-    changeable += [one.get_parameter("weight") for one, _ in modes if vars(one).get("max_norm")]
+    changeable += [one.get_parameter("weight") for one, *_ in modes if vars(one).get("max_norm")]
     copies = [tensor.detach().clone() for tensor in changeable]
 
     def restore() -> None:
-        for one, training in modes:
+        for one, training, attributes in modes:
+            for name in vars(one).keys() - attributes.keys():
+                del vars(one)[name]
+            vars(one).update(attributes)
             if one.training != training:
                 one.training = training
         for one, name, buffer in held:

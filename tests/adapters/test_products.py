@@ -61,7 +61,9 @@ def torch_module():
     class Net(torch.nn.Module):
         def __init__(self):
             super().__init__()
-            self.first, self.unused = (torch.nn.Parameter(torch.tensor(FIRST)) for _ in range(2))
+            self.first, self.empty = (
+                torch.nn.Parameter(torch.tensor(w)) for w in (FIRST, FIRST[:0])
+            )
             self.last = torch.nn.Parameter(torch.tensor(LAST), requires_grad=False)
 
         def forward(self, x):

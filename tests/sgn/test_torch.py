@@ -232,6 +232,26 @@ def test_a_branch_on_the_data_is_taken_an_example_at_a_time():
     assert_same(found, probe(loss, network(), (X, Y), **SMALL))
 
 
+def test_a_layer_that_one_late_example_uses_is_kept():
+    def routed(model, batch):
+        chosen = batch[0][:, 0] == X[150, 0]
+        extra = model[1](batch[0][chosen]).sum() / len(chosen) if chosen.any() else 0
+        return loss(model[0], batch) + extra
+
+    model = nn.ModuleList([network(), nn.Linear(WIDTH, 1, bias=False)])
+    assert probe(routed, model, (X, Y), by_layer=True, **SMALL).layers["1.weight"].noisiest == (
+        150,
+    )
+
+
+def test_a_weight_that_a_hook_computes_is_put_back():
+    from torch.nn.utils import prune
+
+    model = network()
+    weight = prune.l1_unstructured(model[0], "weight", 0.5).weight
+    assert not probe(loss, model, (X, Y), **SMALL).notes and model[0].weight is weight
+
+
 def test_a_data_set_or_loader_gives_its_own_examples():
     class Stream(loading.IterableDataset):
         def __iter__(self):
