@@ -2,18 +2,19 @@
 
 import doctest
 import importlib.util
+import inspect
 import os
 import re
 import shlex
 import subprocess
 import sys
-from importlib import import_module
 from pathlib import Path
 
 import nbclient
 import nbformat
 import pytest
 
+import relutail
 from relutail.cli import run
 
 ROOT = Path(__file__).parents[1]
@@ -66,9 +67,21 @@ def test_notebooks_run_and_show_a_figure(path, tmp_path):
         assert "<th>95% interval</th>" in pages
 
 
-@pytest.mark.parametrize(
-    "module", ["relutail.api.gate", "relutail.api.predict", "relutail.api.estimate"]
-)
-def test_docstring_examples(module):
-    failed, attempted = doctest.testmod(import_module(module))
+def public_functions(package):
+    for name in package.__all__:
+        found = getattr(package, name)
+        if inspect.ismodule(found):
+            yield from public_functions(found)
+        elif inspect.isfunction(found):
+            yield pytest.param(found, id=f"{package.__name__}.{name}")
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("function", list(public_functions(relutail)))
+def test_each_public_function_has_an_example_that_runs(function, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = dict(vars(sys.modules[function.__module__]))
+    example = doctest.DocTestParser().get_doctest(function.__doc__, names, function.__name__, "", 0)
+    failed, attempted = doctest.DocTestRunner().run(example)
     assert attempted and not failed

@@ -54,13 +54,21 @@ def sweep(**options: Any) -> xr.Dataset:
 
 @keywords_of(_SweepKeywords)
 def sweep_dim(**options: Any) -> xr.Dataset:
-    """The paper's `sweep`. Its defaults differ: both algorithms, and d from 10 to 1,000."""
+    """The paper's `sweep`. Its defaults differ: both algorithms, and d from 10 to 1,000.
+
+    >>> sweep_dim(d=[10, 100]).alpha.sel(algorithm="sgd").values.round(1).ravel()
+    array([1.1, 1.2])
+    """
     return _run("sweep", paper_sweep("sweep-dim", options))
 
 
 @keywords_of(_SweepKeywords)
 def sweep_batch(**options: Any) -> xr.Dataset:
-    """The paper's `sweep`. Its defaults differ: both algorithms, and b from 4 to 700."""
+    """The paper's `sweep`. Its defaults differ: both algorithms, and b from 4 to 700.
+
+    >>> sweep_batch(b=[4, 8]).alpha.sel(algorithm="sgd").values.round(1).ravel()
+    array([1.5, 1.3])
+    """
     return _run("sweep", paper_sweep("sweep-batch", options))
 
 

@@ -26,7 +26,13 @@ _MOST_NOTEBOOK_ROWS = 200
 
 
 def load(path: str | os.PathLike[str]) -> xr.Dataset:
-    """Read a saved result, given its `result.nc` or the folder that holds it."""
+    """Read a saved result, given its `result.nc` or the folder that holds it.
+
+    >>> import relutail
+    >>> run = relutail.simulate(d=5, replicas=64, out="small-run")
+    >>> float(load("small-run").alpha) == float(run.alpha)
+    True
+    """
     show_in_notebooks()
     stored = as_stored(path)
     return KINDS[stored.attrs["kind"]].unpack(stored)
@@ -42,7 +48,14 @@ def as_stored(path: str | os.PathLike[str]) -> xr.Dataset:
 
 def table(result: Any) -> pd.DataFrame:
     """A result as a DataFrame: one row for each cell, probe or estimator, with every option and
-    field. Notes are one a line."""
+    field. Notes are one a line. It also takes a list of probes, or a dict of them by step.
+
+    >>> import relutail
+    >>> table(relutail.predict(d=10, b=4, lr=[0.5, 0.6]))[["lr", "alpha"]].round(2)
+        lr  alpha
+    0  0.5   5.55
+    1  0.6   1.73
+    """
     kind, dataset = _checked(result)
     rows, options = kind.rows(dataset), kind.options(dataset)
     joined = [{k: "\n".join(v) if isinstance(v, list) else v for k, v in r.items()} for r in rows]
@@ -60,6 +73,9 @@ def plot(result: Any, panel: str | None = None, ax: "Axes | None" = None) -> "Fi
 
     `panel` names one panel to draw alone. Given `ax`, that panel (or else the first) is drawn
     there, in your own Matplotlib style, and `ax` is returned.
+
+    >>> import relutail
+    >>> plot(relutail.predict(d=10, b=4, lr=[0.5, 0.6])).savefig("theory.pdf")
     """
     kind, dataset = _checked(result)
     title, panels, wide_first, on_request = kind.drawing(dataset)

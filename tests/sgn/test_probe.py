@@ -1,4 +1,3 @@
-import doctest
 import math
 import os
 import subprocess
@@ -10,7 +9,7 @@ import numpy as np
 import pytest
 
 from relutail import InputError, devices
-from relutail.sgn import gradients, probe, protocol, user_model
+from relutail.sgn import gradients, probe, protocol
 from relutail.sgn.streams import Batches
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
@@ -30,11 +29,6 @@ def normalised(w, x):
 
 def examples(seed=0):
     return np.random.default_rng(seed).standard_t(3, (N, WIDTH)).astype(np.float32)
-
-
-def test_the_docstring_example_runs():
-    outcome = doctest.testmod(user_model)
-    assert outcome.attempted and not outcome.failed
 
 
 def test_small_batches_fail_and_the_predicted_batch_passes():
