@@ -73,6 +73,20 @@ def the_paper(out: Path) -> None:
         )
 
 
+def curvature(out: Path) -> None:
+    """At large b: how far α lies below its chord, for b on a linear and on a logarithmic axis."""
+    steps, middles = [0.005, 0.01, 0.02, 0.05, 0.1], {"linear": 400, "logarithmic": 265}
+    sizes = [100, *middles.values(), 700]
+    alpha = relutail.sweep(lr=steps, b=sizes, seed=[0, 1, 2, 3], out=out / "curvature").alpha
+    for lr in steps:
+        own = alpha.sel(lr=lr).squeeze()
+        print(f"η = {lr}: α =", *(f"{v:.3f}" for v in own.mean("seed").sel(b=sorted(sizes)).values))
+        for axis, middle in middles.items():
+            sag = own.sel(b=[100, 700]).mean("b") - own.sel(b=middle)
+            error = sag.std(ddof=1) / np.sqrt(sag.size)
+            print(f"  below the chord on a {axis} axis by {sag.mean():.4f} ± {error:.4f}")
+
+
 def beyond(out: Path) -> None:
     figure, (high, wide, many) = new_figure(1, 3)
     parts = []
@@ -155,11 +169,13 @@ def true_index(out: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("results/gate-paper"))
-    out = parser.parse_args().out
+    parts = {one.__name__: one for one in (the_paper, curvature, beyond, variations, true_index)}
+    parser.add_argument("--only", choices=parts)
+    options = parser.parse_args()
     warnings.simplefilter("ignore")
-    for part in (the_paper, beyond, variations, true_index):
-        part(out)
-    print(f"The figures are in {out}.")
+    for name in [options.only] if options.only else parts:
+        parts[name](options.out)
+    print(f"The figures are in {options.out}.")
 
 
 if __name__ == "__main__":
