@@ -10,6 +10,7 @@ __all__ = [
     "InputError",
     "estimate",
     "load",
+    "model",
     "plot",
     "predict",
     "sgn",
@@ -21,7 +22,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from relutail import sgn
+    from relutail import model, sgn
     from relutail.api.estimate import estimate
     from relutail.api.gate import simulate, sweep, sweep_batch, sweep_dim
     from relutail.api.predict import predict
@@ -35,8 +36,8 @@ else:
     )
 
     def __getattr__(name: str) -> object:
-        if name == "sgn":
-            return import_module("relutail.sgn")
+        if name in ("model", "sgn"):
+            return import_module(f"relutail.{name}")
         if name in _HOMES:
             return getattr(import_module(f"relutail.{_HOMES[name]}"), name)
         raise AttributeError(f"module 'relutail' has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""Training many replicas of the user's JAX model."""
