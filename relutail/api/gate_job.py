@@ -1,15 +1,12 @@
 """A sweep or a single cell as a job: it trains only the cells, and the steps, not yet saved."""
 
-import io
 import math
 import time
-import zipfile
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import xarray as xr
 
 from relutail import devices, jobs
@@ -25,6 +22,7 @@ from relutail.gate.sweeps import Sweep, in_order
 from relutail.notes import Note
 from relutail.options import without_older_values
 from relutail.progress import in_words
+from relutail.results.checkpoints import packed, unpacked
 from relutail.results.format import config_of
 from relutail.results.gate.cells import Record, axes_of, records_of, result_of, unpack
 from relutail.results.samples import check_samples_file, write_samples
@@ -113,7 +111,7 @@ class GateJob(jobs.Job):
         def paused(training: Sequence[InTraining | CellClimb]) -> None:
             nonlocal due
             if context.saving and not self._has_code and time.monotonic() >= due:
-                context.changed({_file(one.cell): _packed(one.snapshot()) for one in training})
+                context.changed({_file(one.cell): packed(one.snapshot()) for one in training})
                 due = time.monotonic() + _SECONDS_BETWEEN_CHECKPOINTS
 
         sample, device = xr.Dataset(), devices.describe_devices()
@@ -148,15 +146,8 @@ class GateJob(jobs.Job):
         return _key(self._settings[cell])
 
     def _snapshots(self, cells: list[Cell], context: jobs.Context) -> dict[Cell, Snapshot]:
-        """Passing over a damaged checkpoint loses only time: training gives the same state."""
-        found = {}
-        for cell in [] if self._has_code else cells:
-            try:
-                with np.load(io.BytesIO(context.read(_file(cell)))) as saved:
-                    found[cell] = dict(saved)
-            except (OSError, ValueError, EOFError, zipfile.BadZipFile):
-                continue
-        return found
+        found = {c: unpacked(context.read, _file(c)) for c in ([] if self._has_code else cells)}
+        return {cell: snapshot for cell, snapshot in found.items() if snapshot is not None}
 
 
 def _as_run(record: Record) -> Record:
@@ -173,9 +164,3 @@ def _file(cell: Cell) -> str:
     """Another version's state may mean something else, so it has another name."""
     settings = without_older_values(Cell, vars(cell))
     return f"checkpoint-{jobs.digest([settings, __version__])[:16]}.npz"
-
-
-def _packed(snapshot: Snapshot) -> bytes:
-    file = io.BytesIO()
-    np.savez(file, **snapshot)  # type: ignore[arg-type]
-    return file.getvalue()

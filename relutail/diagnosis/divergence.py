@@ -5,11 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from relutail.diagnosis.tail import TREND_SCORE, late_trend
+from relutail.diagnosis.tail import TREND_SCORE, Tail, late_trend
 from relutail.gate.replicas import Replicas
+from relutail.notes import Note
 from relutail.theory.prediction import Prediction
 
-_GROWTH = 1e6
+GROWTH, MOST_DIVERGED = 1e6, 0.01
+DIVERGED = Tail("inconclusive", "The run diverged.")
+NO_ALPHA = Note("Over 1% of the replicas diverged, so there is no α. Lower lr.", "warning")
 
 
 class Strays(NamedTuple):
@@ -23,7 +26,7 @@ def strays(replicas: Replicas, theory: Prediction) -> Strays:
     cell, log_norm = replicas.cell, replicas.log_norm
     # Steps that would diverge hover, once clipped, at about the size of a clipped step.
     floor = max(cell.noise, 1, cell.lr * (cell.clip or 0))
-    limit = math.log(_GROWTH) + np.maximum(log_norm[:, :1], math.log(floor))
+    limit = math.log(GROWTH) + np.maximum(log_norm[:, :1], math.log(floor))
     beyond = ~(log_norm <= limit)
     count = int(np.count_nonzero(beyond[:, -1]))
     if not count or not _come_back(replicas, theory, beyond):
@@ -39,5 +42,25 @@ def _come_back(replicas: Replicas, theory: Prediction, beyond: np.ndarray) -> bo
     cell = replicas.cell
     if cell.task == "realizable" and not cell.weight_decay:
         return False  # nothing holds the error at one scale, so there is no stationary law
-    returned = np.count_nonzero(beyond.any(axis=1) & ~beyond[:, -1])
-    return bool(returned > beyond[:, -1].sum()) and late_trend(replicas, 0.5) < TREND_SCORE
+    return most_returned(beyond) and late_trend(replicas, 0.5) < TREND_SCORE
+
+
+def most_returned(beyond: np.ndarray) -> bool:
+    """Of the replicas that were ever beyond the bound, given as (replicas, records)."""
+    return bool(np.count_nonzero(beyond.any(axis=1) & ~beyond[:, -1]) > beyond[:, -1].sum())
+
+
+def diverged_warning(diverged: int, overflowed: int, replicas: int) -> str:
+    return (
+        f"{diverged:,} of {replicas:,} replicas diverged. "
+        + f"{overflowed:,} overflowed and had to be left out, which raises α. " * bool(overflowed)
+        + "The finite ones stay in the sample and pull α down: they are the tail itself."
+    )
+
+
+def far_out_remark(far_out: int, replicas: int) -> str:
+    return (
+        f"{far_out:,} of {replicas:,} replicas ended over a million times further out than they "
+        "began. This run has a stationary law with a very heavy tail: they will come back, and "
+        "they stay in the sample."
+    )

@@ -21,15 +21,20 @@ _ONE_TEACHER = (
 )
 
 
-def far_fields(cell: Cell, far: FarTail) -> tuple[dict[str, Any], list[Note]]:
+def far_verdict(far: FarTail, clipped: bool = False) -> tuple[dict[str, Any], list[Note]]:
     tail = Tail(far.verdict, far.reason, far.alpha, far.alpha_low, far.alpha_high)
     notes = []
     if not far.stationary:
         notes.append(Note(f"There is no far tail to measure. {far.reason}", "warning"))
-    elif far.verdict == "inconclusive" and cell.clip is not None:
+    elif far.verdict == "inconclusive" and clipped:
         tail = Tail(CLIPPED.verdict, f"{CLIPPED.reason} {far.reason}")
     elif far.verdict == "inconclusive":
         notes.append(Note(f"Even the far tail's ensemble cannot tell. {far.reason}", "warning"))
+    return tail._asdict() | {name: getattr(far, name) for name in _PLACES}, notes
+
+
+def far_fields(cell: Cell, far: FarTail) -> tuple[dict[str, Any], list[Note]]:
+    fields, notes = far_verdict(far, cell.clip is not None)
     task = TASKS[cell.task]
     teacher_matters = task.has_teacher and (task.gated or cell.weight_decay)
     if teacher_matters and cell.teacher_norm is None and len(far.log10_level):
@@ -37,4 +42,4 @@ def far_fields(cell: Cell, far: FarTail) -> tuple[dict[str, Any], list[Note]]:
         notes.append(
             Note(_ONE_TEACHER.format(", and its index" if index_too else ", not its index"))
         )
-    return tail._asdict() | {name: getattr(far, name) for name in _PLACES}, notes
+    return fields, notes

@@ -7,9 +7,17 @@ from typing import Any
 import numpy as np
 
 from relutail.diagnosis.curves import curves
-from relutail.diagnosis.divergence import strays
+from relutail.diagnosis.divergence import (
+    DIVERGED,
+    MOST_DIVERGED,
+    NO_ALPHA,
+    diverged_warning,
+    far_out_remark,
+    strays,
+)
+from relutail.diagnosis.drift import drift_remarks
 from relutail.diagnosis.far_tail import far_fields
-from relutail.diagnosis.tail import Tail, find_tail, has_settled
+from relutail.diagnosis.tail import find_tail, has_settled
 from relutail.gate.optimizers import is_ready_made
 from relutail.gate.options import Cell
 from relutail.gate.replicas import Replicas
@@ -18,10 +26,8 @@ from relutail.notes import Note
 from relutail.tails.block_sum import BlockSum, block_sum
 from relutail.theory.prediction import Prediction, predict_cell
 
-_MOST_DIVERGED = 0.01
 _FINEST_LR = 1e-5
-_CHANCE_DRIFT = 11  # replicas × drift passes this once in 1,000 with no mean, and less at d > 1
-_UNSETTLED = (
+UNSETTLED = (
     "The plain replicas had not reached stationarity. That bears on their curve and on the "
     "block-sum α, and not on the far tail. Raise steps."
 )
@@ -35,9 +41,9 @@ def diagnose(replicas: Replicas) -> tuple[dict[str, Any], list[Note], dict[str, 
 
     values: dict[str, Any] = {name: curve[name][-1] for name in curve.keys() - {"step"}}
     values |= {"engine": cell.engine, "diverged": diverged, "alpha_theory": theory.alpha}
-    if diverged > _MOST_DIVERGED * cell.replicas:
-        values |= Tail("inconclusive", "The run diverged.")._asdict()
-        notes = [Note("Over 1% of the replicas diverged, so there is no α. Lower lr.", "warning")]
+    if diverged > MOST_DIVERGED * cell.replicas:
+        values |= DIVERGED._asdict()
+        notes = [NO_ALPHA]
     else:
         paper, warnings = _paper_estimate(replicas), list[str]()
         values |= asdict(paper)
@@ -45,9 +51,9 @@ def diagnose(replicas: Replicas) -> tuple[dict[str, Any], list[Note], dict[str, 
             tail, warnings = find_tail(replicas, theory)
             values |= tail._asdict()
         elif TASKS[cell.task].noisy and not has_settled(replicas):
-            warnings.append(_UNSETTLED)
+            warnings.append(UNSETTLED)
         warnings += _run_warnings(replicas, curve, diverged)
-        remarks = _remarks(paper, cell) + _run_remarks(cell, far_out)
+        remarks = drift_remarks(paper, cell.replicas, cell.k1) + _run_remarks(cell, far_out)
         notes = [Note(text, "warning") for text in warnings] + list(map(Note, remarks))
     if replicas.far is not None:
         fields, said = far_fields(cell, replicas.far)
@@ -69,41 +75,10 @@ def _paper_estimate(replicas: Replicas) -> BlockSum:
     return block_sum(average, min(cell.k1, len(average) // 2), seed=cell.seed, log_scale=scale)
 
 
-def _remarks(paper: BlockSum, cell: Cell) -> list[str]:
-    if math.isnan(paper.alpha):
-        return [
-            "The block sums give no α: a replica's error is exactly 0, or the sums do not grow."
-        ]
-    if not (paper.alpha_centred > paper.alpha + 0.05 and paper.alpha_centred > paper.alpha_high):
-        return []
-    if not _has_a_mean(paper, cell):
-        return []
-    if paper.alpha_centred > 1.9:
-        return [
-            "Drift, not a heavy tail, explains this α: the replicas share a mean, and without it "
-            "α is about 2, as for a Gaussian."
-        ]
-    return ["Drift explains part of this α: the replicas share a mean, and without it α is higher."]
-
-
-def _has_a_mean(paper: BlockSum, cell: Cell) -> bool:
-    """Centring also lifts the α of a heavy tail with no mean: it shifts every replica by a share
-    of the largest. So the drift must be beyond chance, or explain half the rise in a Gaussian."""
-    if cell.replicas * paper.drift > _CHANCE_DRIFT:
-        return True
-    excess = max(paper.drift - 1 / cell.replicas, 0)
-    explained = math.log1p((cell.k1 - 1) * excess) / (2 * math.log(cell.k1))
-    return explained > (1 / paper.alpha - 1 / paper.alpha_centred) / 2
-
-
 def _run_remarks(cell: Cell, far_out: int) -> list[str]:
     remarks = []
     if far_out:
-        remarks.append(
-            f"{far_out:,} of {cell.replicas:,} replicas ended over a million times further out "
-            "than they began. This run has a stationary law with a very heavy tail: they will "
-            "come back, and they stay in the sample."
-        )
+        remarks.append(far_out_remark(far_out, cell.replicas))
     if cell.weight_decay and TASKS[cell.task].has_teacher:
         remarks.append(
             "Weight decay holds the weights short of the teacher. The error is still w − w*, so "
@@ -116,14 +91,7 @@ def _run_warnings(replicas: Replicas, curve: dict[str, np.ndarray], diverged: in
     cell, warnings = replicas.cell, []
     if diverged:
         overflowed = np.count_nonzero(~(replicas.log_norm[:, -1] < np.inf))
-        warnings.append(
-            f"{diverged:,} of {cell.replicas:,} replicas diverged. "
-            + (
-                f"{overflowed:,} overflowed and had to be left out, which raises α. "
-                * bool(overflowed)
-            )
-            + "The finite ones stay in the sample and pull α down: they are the tail itself."
-        )
+        warnings.append(diverged_warning(diverged, int(overflowed), cell.replicas))
     if "regression_risk" in curve:
         risk = curve["regression_risk"]
         earlier = risk[np.searchsorted(curve["step"], 0.75 * cell.steps) - 1]

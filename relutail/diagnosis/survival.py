@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from relutail.diagnosis.tail import judged_errors
+from relutail.ensemble.reading import FarTail
 from relutail.gate.options import SURVIVAL_POINTS
 from relutail.gate.replicas import Replicas
 
@@ -16,8 +17,12 @@ Curve = dict[str, np.ndarray]
 
 
 def survival(replicas: Replicas) -> dict[str, Curve]:
+    return survival_of(judged_errors(replicas), replicas.far)
+
+
+def survival_of(log_norm: np.ndarray, far: FarTail | None) -> dict[str, Curve]:
     """`survival` is the curve behind the verdict. If that is not the plain one, both are given."""
-    plain, far = _plain(judged_errors(replicas)), replicas.far
+    plain = _plain(log_norm)
     if far is None or len(far.log10_level) == 0:
         return {"survival": plain} if plain else {}
     from scipy.interpolate import pchip_interpolate  # slow to import, and few runs need it

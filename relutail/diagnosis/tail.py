@@ -30,6 +30,7 @@ class Tail(NamedTuple):
     alpha_tail_high: float | None = None
 
 
+TOO_FEW = Tail("inconclusive", "There are too few replicas or steps to measure a tail.")
 _TOO_NEAR = Tail("inconclusive", "The late iterates do not reach far enough to tell.")
 CLIPPED = Tail(
     "no-power-law",
@@ -97,19 +98,18 @@ def _stationary(
     cell, lyapunov = replicas.cell, theory.lyapunov
     late = log_norm[:, replicas.steps > burn_in * cell.steps]
     if lyapunov is not None and lyapunov >= 0:
-        return _unsettled("theory says that it diverges, however slowly. Lower lr")
-    too_few = Tail("inconclusive", "There are too few replicas or steps to measure a tail.")
+        return unsettled("theory says that it diverges, however slowly. Lower lr")
     clipped = cell.clip is not None
     if late.shape[1] < 2:
-        return CLIPPED if clipped else too_few, []
+        return CLIPPED if clipped else TOO_FEW, []
     if not (rungs := hill_ladder(late)) and not clipped:
-        return too_few, []
+        return TOO_FEW, []
     if abs(score := trend_score(late)) > TREND_SCORE:
-        return _unsettled(f"the error is still {'rising' if score > 0 else 'falling'}. Raise steps")
+        return unsettled(f"the error is still {'rising' if score > 0 else 'falling'}. Raise steps")
     if clipped:
         return CLIPPED, []
     if lyapunov is None:
-        return _without_theory(log_norm, late.size, rungs)
+        return without_theory(log_norm, late.size, rungs)
 
     def bias(rung: Rung) -> float:
         teacher = float(np.median(replicas.teacher_norm))
@@ -131,7 +131,7 @@ def _stationary(
     if cell.steps < needed and burn_in < _LONGEST_BURN_IN:  # a very heavy tail fills slowly
         return _stationary(replicas, log_norm, theory, _LONGEST_BURN_IN)
     if cell.steps < needed:
-        tail, warnings = _unsettled(f"its tail needs at least {needed:,.0f} steps to fill")
+        tail, warnings = unsettled(f"its tail needs at least {needed:,.0f} steps to fill")
         return tail, warnings + unreached
     if unreached:
         return _TOO_NEAR, unreached
@@ -142,34 +142,40 @@ def _stationary(
     return Tail("power-law", reason, *_with_interval(best, bias(best))), []
 
 
-def _without_theory(log_norm: np.ndarray, count: int, rungs: list[Rung]) -> tuple[Tail, list[str]]:
+def without_theory(
+    log_norm: np.ndarray,
+    count: int,
+    rungs: list[Rung],
+    noun: str = "errors",
+    remedy: str = _FAR_TAIL,
+) -> tuple[Tail, list[str]]:
     """There may be no tail, and nothing to go by but how the estimate moves further out."""
 
     def bias(rung: Rung) -> float:
         further = rungs[min(rungs.index(rung) + 3, len(rungs) - 1)]
         return abs(math.log(further.alpha / rung.alpha)) if further != rung else math.inf
 
-    rarer = f" {_FAR_TAIL} to look among rarer errors."
+    rarer = f" {remedy} to look among rarer {noun}."
     outer = max(rungs, key=lambda rung: _with_interval(rung, 0)[1])
     if _with_interval(outer, 0)[1] > max(_LIGHT, _STEEPENING * rungs[0].alpha):
         reason = (
-            f"No power law is visible: the {count:,} late errors fall off ever more steeply, with "
+            f"No power law is visible: the {count:,} late {noun} fall off ever more steeply, with "
             f"a local index that rises from {rungs[0].alpha:.3g} to {outer.alpha:.3g}."
         )
         return Tail("no-power-law", reason + rarer), []
     best, reached = _best_rung(rungs, bias)
     if reached and best.alpha >= _LIGHT:
-        reason = "The late errors fall off too steeply to tell a power from a lighter tail."
+        reason = f"The late {noun} fall off too steeply to tell a power from a lighter tail."
         return Tail("inconclusive", reason + rarer), []
     if reached:
         reason = (
-            f"The largest {100 * best.share:.2g}% of {count:,} late errors have a steady index, "
+            f"The largest {100 * best.share:.2g}% of {count:,} late {noun} have a steady index, "
             "but with no theory that may be a plateau before a tail or a cut-off."
         )
         return Tail("inconclusive", reason + rarer, *_with_interval(best, bias(best))), []
     if (visible := _of_last_iterates(log_norm)).verdict == "no-power-law":
         return visible._replace(reason=visible.reason + rarer), []
-    return _TOO_NEAR, [f"The sample has not reached the tail, if there is one. {_FAR_TAIL}."]
+    return _TOO_NEAR, [f"The sample has not reached the tail, if there is one. {remedy}."]
 
 
 def _best_rung(rungs: list[Rung], bias: Callable[[Rung], float]) -> tuple[Rung, bool]:
@@ -192,6 +198,6 @@ def _steepens(best: Rung, rungs: list[Rung]) -> bool:
     )
 
 
-def _unsettled(why: str) -> tuple[Tail, list[str]]:
+def unsettled(why: str) -> tuple[Tail, list[str]]:
     reason = "A run that is not stationary cannot show the stationary tail."
     return Tail("inconclusive", reason), [f"The run has not reached stationarity: {why}."]

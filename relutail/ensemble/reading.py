@@ -132,6 +132,20 @@ def read(ladder: Ladder) -> FarTail:
     return replace(found, reason=f"{_OBSTACLES[ladder.end]}: any tail {past}.")
 
 
+def read_up_to_overflow(ladder: Ladder) -> FarTail:
+    """For a chain in plain floats, whose overflow far out does not undo the curve below."""
+    below = read(replace(ladder, end=End.OUT_OF_STEPS))
+    if not len(below.log10_level):
+        return read(ladder)
+    reason = (
+        f"The chain overflowed beyond a norm of {_power(below.log10_level[-1])}, passed with "
+        f"probability {_power(below.log10_probability[-1])}. Either it diverges from there, or its "
+        "tail outruns the floats: in float64 only the first would happen."
+    )
+    curve = below.log10_level, below.log10_probability, below.log10_probability_error
+    return FarTail("inconclusive", reason, ladder.steps, True, *curve)
+
+
 def _power_law(ladder: Ladder, density: Density) -> Straight | None:
     if density.edges[-1] < ladder.goal or ladder.end in (End.TOO_STEEP, End.LEAPS):
         return None

@@ -27,9 +27,10 @@ class Chain:
     """
 
     step: Callable[[Any, Any, Array, Array], Any]
-    level: Callable[[Any], Array]
+    level: Callable[..., Array]
     x64: bool | None = None  # whether it needs JAX's float64; None for the user's setting
     compiler_options: tuple[tuple[str, Any], ...] = ()
+    level_takes_data: bool = False  # whether it is `level(data, state)`
 
 
 class Block(NamedTuple):
@@ -97,7 +98,8 @@ def _rounds(
     first_slots = slots * jnp.arange(ensembles, dtype=jnp.int32)[:, None]
 
     def level_of(state: Any) -> Array:
-        return chain.level(state).astype(jnp.float32).reshape(ensembles, -1)
+        level = chain.level(data, state) if chain.level_takes_data else chain.level(state)
+        return level.astype(jnp.float32).reshape(ensembles, -1)
 
     def take_round(carry: tuple, uniforms: Array) -> tuple[tuple, tuple[Array, Array]]:
         state, visitors, log_weight, level, log_mass, number = carry

@@ -21,9 +21,9 @@ from relutail.gate.options import Cell
 from relutail.gate.replicas import InTraining
 from relutail.gate.tasks import TASKS, Parameters
 
-_FIRST_SLOT = np.uint32(2**31)  # slots draw as replicas whose numbers no plain replica has
+FIRST_SLOT = np.uint32(2**31)  # slots draw as replicas whose numbers no plain replica has
 # Norms that a power law must pass. The user's own optimiser may hide a clip.
-_LEAST_REACH, _REACH_OF_OWN_CODE, _CLIPS_TO_PASS = 1e8, 1e12, 1e3
+_LEAST_REACH, REACH_OF_OWN_CODE, _CLIPS_TO_PASS = 1e8, 1e12, 1e3
 _USUAL_SHARE = 0.02  # of the most steps, that a climb takes
 _MOST_VALUES, _MOST_STEPS = 6e10, 1_000_000
 _NEVER = np.iinfo(np.int32).max
@@ -79,7 +79,7 @@ def _values_a_step(cell: Cell) -> float:
 
 def _reach(cell: Cell) -> float:
     own_code = cell.uses_optax and not isinstance(cell.optimizer, str)
-    return max(_REACH_OF_OWN_CODE if own_code else _LEAST_REACH, _CLIPS_TO_PASS * (cell.clip or 0))
+    return max(REACH_OF_OWN_CODE if own_code else _LEAST_REACH, _CLIPS_TO_PASS * (cell.clip or 0))
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ class _Step:
 
     def __call__(self, p: Parameters, state: Any, slots: Array, number: Array) -> Any:
         teachers = jnp.broadcast_to(p.teacher_norm, (1, len(slots)))
-        p = Parameters(**vars(p) | {"replica": _FIRST_SLOT + slots[None], "teacher_norm": teachers})
+        p = Parameters(**vars(p) | {"replica": FIRST_SLOT + slots[None], "teacher_norm": teachers})
         if self.program.optimizer is not None:
             state = state._replace(optimizer=optimizers.rekeyed(state.optimizer, slots, number))
         clock = Clock(number, number, number + 1, window_opens=_NEVER, cells=1)

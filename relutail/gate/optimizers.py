@@ -60,8 +60,6 @@ def build(optimizer: Any, lr: Any) -> Any:
 
 def check_runs(optimizer: Any, lr: float, d: int) -> None:
     """Refuse now what could not take a step."""
-    label = optimizer if isinstance(optimizer, str) else getattr(optimizer, "__name__", "")
-    subject = f"The optimizer {label}" if label.isidentifier() else "This optimizer"
     try:
         if takes_lr_as_data(optimizer, d):
             return
@@ -69,14 +67,20 @@ def check_runs(optimizer: Any, lr: float, d: int) -> None:
     except InputError:
         raise
     except Exception as error:  # the user's code may fail in any way
-        cause = next(iter(str(error).splitlines()), type(error).__name__).rstrip(".")
-        if any(word in cause for word in _LOSS_ARGUMENTS):
-            raise InputError(f"{subject} {_NEEDS_THE_LOSS}") from error
-        raise InputError(
-            f"{subject} cannot take a step ({cause}). Give one that needs only a vector of weights "
-            "and its gradient; set its other arguments in a function of lr, such as "
-            "optimizer=lambda lr: optax.adam(lr, b1=0.5)."
-        ) from error
+        raise refusal(optimizer, error, "a vector of weights and its gradient") from error
+
+
+def refusal(optimizer: Any, error: Exception, offered: str) -> InputError:
+    """Why it could not take a step, given only what is `offered`."""
+    label = optimizer if isinstance(optimizer, str) else getattr(optimizer, "__name__", "")
+    subject = f"The optimizer {label}" if label.isidentifier() else "This optimizer"
+    cause = next(iter(str(error).splitlines()), type(error).__name__).rstrip(".")
+    if any(word in cause for word in _LOSS_ARGUMENTS):
+        return InputError(f"{subject} {_NEEDS_THE_LOSS}")
+    return InputError(
+        f"{subject} cannot take a step ({cause}). Give one that needs only {offered}; set its "
+        "other arguments in a function of lr, such as optimizer=lambda lr: optax.adam(lr, b1=0.5)."
+    )
 
 
 @lru_cache(maxsize=256)
@@ -89,7 +93,7 @@ def takes_lr_as_data(optimizer: Any, d: int) -> bool:
     return True
 
 
-def first_memory(made: Any, weights: np.ndarray, seed: int, rows: slice) -> Any:
+def first_memory(made: Any, weights: Any, seed: int, rows: slice) -> Any:
     """The state of the optimiser `made` for these `rows` of replicas, as plain arrays.
 
     A random key in it becomes each replica's own, or all would add the same noise.
@@ -102,7 +106,7 @@ def first_memory(made: Any, weights: np.ndarray, seed: int, rows: slice) -> Any:
                 return jax.random.fold_in(jax.random.fold_in(leaf, np.uint32(seed)), replica)
             return leaf
 
-        return _without_keys(jax.tree_util.tree_map_with_path(own, made.init(weights)))
+        return without_keys(jax.tree_util.tree_map_with_path(own, made.init(weights)))
 
     return jax.vmap(one_replica)(weights, np.arange(rows.start, rows.stop, dtype=np.uint32))
 
@@ -118,7 +122,7 @@ def rekeyed(memory: Any, slots: jax.Array, number: jax.Array) -> Any:
     return jax.tree.map(salted, memory)
 
 
-def update(made: Any, gradient: jax.Array, memory: Any, weights: jax.Array) -> tuple[Any, Any]:
+def update(made: Any, gradient: Any, memory: Any, weights: Any) -> tuple[Any, Any]:
     """`made.update`, on a state of plain arrays whose types it keeps."""
 
     def with_key(like: Any, leaf: jax.Array) -> jax.Array:
@@ -129,22 +133,27 @@ def update(made: Any, gradient: jax.Array, memory: Any, weights: jax.Array) -> t
     state = jax.tree.map(with_key, made.init(weights), memory)
     change, state = made.update(gradient, state, weights)
     return change, jax.tree.map(
-        lambda new, old: jnp.asarray(new, old.dtype), _without_keys(state), memory
+        lambda new, old: jnp.asarray(new, old.dtype), without_keys(state), memory
     )
+
+
+def trial_step(made: Any, weights: Any) -> tuple[Any, Any]:
+    """A first step's change and state, to be traced. The weights stand in for a gradient."""
+    if not (hasattr(made, "init") and hasattr(made, "update")):
+        raise InputError(f"optimizer must be {WANTED}.")
+    memory = jax.tree.map(jnp.asarray, without_keys(made.init(weights)))
+    after = update(made, weights, memory, weights)
+    shapes = [list(map(jnp.shape, jax.tree.leaves(pair))) for pair in ((weights, memory), after)]
+    if shapes[0] != shapes[1]:
+        raise ValueError("it changes the shape of the gradient or of its own state")
+    return after
 
 
 def _trace_a_step(optimizer: Any, d: int, lr: float | None) -> None:
     """With no `lr`, as the compiled program would take it."""
 
     def step(weights: jax.Array, traced_lr: jax.Array) -> None:
-        made = build(optimizer, traced_lr if lr is None else lr)
-        if not (hasattr(made, "init") and hasattr(made, "update")):
-            raise InputError(f"optimizer must be {WANTED}.")
-        memory = jax.tree.map(jnp.asarray, _without_keys(made.init(weights)))
-        change, after = update(made, weights, memory, weights)
-        shapes = [[leaf.shape for leaf in jax.tree.leaves(state)] for state in (memory, after)]
-        if jnp.shape(change) != weights.shape or shapes[0] != shapes[1]:
-            raise ValueError("it changes the shape of the gradient or of its own state")
+        trial_step(build(optimizer, traced_lr if lr is None else lr), weights)
 
     devices.start()
     with devices.own_settings(x64=True):
@@ -157,5 +166,5 @@ def _is_key(leaf: Any) -> bool:
     return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
-def _without_keys(state: Any) -> Any:
+def without_keys(state: Any) -> Any:
     return jax.tree.map(lambda leaf: jax.random.key_data(leaf) if _is_key(leaf) else leaf, state)

@@ -46,8 +46,8 @@ FIELDS: dict[str, tuple[str, Any]] = {
     "note_kinds": ("each note's kind: remark, warning or absent", ""),
 }
 _SAMPLE = ["replica", "coordinate"]
-_SURVIVALS = "survival", "plain_survival"
-_NO_CURVE = dict.fromkeys(
+SURVIVALS = "survival", "plain_survival"
+NO_CURVE = dict.fromkeys(
     ["log10_level", "log10_probability", "log10_probability_error"], np.zeros(0)
 )
 
@@ -59,7 +59,7 @@ class Record(NamedTuple):
     values: Row  # the fields, but for the notes
     notes: list[Note]
     curve: dict[str, np.ndarray]  # `step`, and what was measured at each
-    survival: dict[str, dict[str, np.ndarray]]  # those of `_SURVIVALS` that it has, by their parts
+    survival: dict[str, dict[str, np.ndarray]]  # those of `SURVIVALS` that it has, by their parts
 
 
 def result_of(records: Sequence[Record], axes: Sequence[str], command: str) -> xr.Dataset:
@@ -111,11 +111,15 @@ def records_of(result: xr.Dataset) -> list[Record]:
     records = []
     for i in range(len(columns["finished"])):
         values = {name: listed[name][i] for name in FIELDS}
-        texts, kinds = values.pop("notes").splitlines(), values.pop("note_kinds").split()
-        notes = [Note(t.removeprefix("Warning: "), k) for t, k in zip(texts, kinds, strict=True)]
+        notes = notes_from(values.pop("notes"), values.pop("note_kinds"))
         settings = shared | {name: _plain(listed[name][i]) for name in own}
         records.append(Record(settings, values, notes, _curve(curves, i), _survival(columns, i)))
     return records
+
+
+def notes_from(texts: str, kinds: str) -> list[Note]:
+    pairs = zip(texts.splitlines(), kinds.split(), strict=True)
+    return [Note(text.removeprefix("Warning: "), kind) for text, kind in pairs]  # type: ignore[arg-type]
 
 
 def rows(result: xr.Dataset) -> list[Row]:
@@ -134,7 +138,7 @@ def document(result: xr.Dataset) -> Row:
     if result["finished"].ndim == 0:
         for record in records_of(result):
             found["curve"] = {name: values.tolist() for name, values in record.curve.items()}
-            for name, parts in ({"survival": _NO_CURVE} | record.survival).items():
+            for name, parts in ({"survival": NO_CURVE} | record.survival).items():
                 found[name] = {part: values.tolist() for part, values in parts.items()}
     return found
 
@@ -179,7 +183,7 @@ def _as_list(
 ) -> xr.Dataset:
     variables: dict[str, tuple] = {}
     for name, (description, blank) in FIELDS.items():
-        values = [_field(record, name) for record in records]
+        values = [field_of(record, name) for record in records]
         column = _column([blank if value is None else value for value in values])
         variables[name] = "cell", column, {"long_name": description}
     for name in (*following, *axes):
@@ -196,8 +200,8 @@ def _as_list(
             row[: len(record.curve["step"])] = record.curve.get(name, np.nan)
         if name != "step" or not alike:
             variables[f"curve_{name}"] = ("cell", "step" if alike else "point"), curves
-    for name, part in product(_SURVIVALS, _NO_CURVE):
-        own = [record.survival.get(name, _NO_CURVE)[part] for record in records]
+    for name, part in product(SURVIVALS, NO_CURVE):
+        own = [record.survival.get(name, NO_CURVE)[part] for record in records]
         if name == "survival" or any(map(len, own)):
             lines = [line if len(line) else np.full(SURVIVAL_POINTS, np.nan) for line in own]
             variables[f"{name}_{part}"] = ("cell", "survival_point"), np.array(lines)
@@ -218,7 +222,7 @@ def _axis(cells: xr.Dataset, name: str) -> np.ndarray:
     return values[::-1] if name == "algorithm" else values  # sgd first
 
 
-def _field(record: Record, name: str) -> Any:
+def field_of(record: Record, name: str) -> Any:
     if name == "notes":
         return "\n".join(map(str, record.notes))
     if name == "note_kinds":
@@ -240,9 +244,9 @@ def _plain(value: Any) -> Any:
 def _survival(columns: dict[str, np.ndarray], cell: int) -> dict[str, dict[str, np.ndarray]]:
     """One cell's survival curves. An older result has none, and a selection may lack a part."""
     found: dict[str, dict[str, np.ndarray]] = {}
-    for name in _SURVIVALS:
-        if all(f"{name}_{part}" in columns for part in _NO_CURVE):
-            parts = {part: np.atleast_1d(columns[f"{name}_{part}"][cell]) for part in _NO_CURVE}
+    for name in SURVIVALS:
+        if all(f"{name}_{part}" in columns for part in NO_CURVE):
+            parts = {part: np.atleast_1d(columns[f"{name}_{part}"][cell]) for part in NO_CURVE}
             found |= {name: parts} if np.isfinite(parts["log10_level"]).any() else {}
     return found
 

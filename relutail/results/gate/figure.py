@@ -36,7 +36,7 @@ def drawing(result: xr.Dataset) -> Drawing:
     sweep = _Sweep(records, counts)
     panels: dict[str, Any] = {name: partial(sweep.against, name=name) for name in _TITLES}
     if len(records) == 1:
-        panels = {"alpha": partial(_one_cell, record=records[0])}
+        panels = {"alpha": partial(one_cell, record=records[0])}
     elif any(map(has_a_tail_to_measure, records)):
         panels["alpha_tail"] = sweep.against_theory
     far = any(record.settings.get("far_tail") for record in records)
@@ -135,7 +135,7 @@ class _Sweep:
             spread_name = "mean ± s.d." if self.x == "seed" else "mean and range"
             band = f"{band * (self.x == 'seed')}\n{spread_name} of {self.seeds:,} seeds"
         ax.set_title(_TITLES[name] + band)
-        _legend(ax, _thinned(handles) + extra)
+        add_legend(ax, _thinned(handles) + extra)
 
     def against_theory(self, ax: "Axes") -> None:
         handles = []
@@ -149,18 +149,18 @@ class _Sweep:
         ).any():
             top = max(ax.get_xlim()[1], ax.get_ylim()[1])
             ax.plot([0, top], [0, top], color=GREY, linestyle=":")
-            _legend(ax, _thinned(handles))
+            add_legend(ax, _thinned(handles))
         else:
             ax.text(0.5, 0.5, "No cell has both", ha="center", color=GREY, transform=ax.transAxes)
         ax.set(xlabel="predicted α", ylabel="measured α", title="The true tail index")
 
     def survival(self, ax: "Axes") -> None:
         if len(self.records) == 1:
-            _legend(ax, survival.one_curve(ax, self.records[0]), loc="lower left")
+            add_legend(ax, survival.one_curve(ax, self.records[0]), loc="lower left")
             return
         style, keys = self._by_cell(ax)
         own = survival.many_curves(ax, [(record, style(record)) for record in self.records])
-        _legend(ax, keys + own, loc="best")
+        add_legend(ax, keys + own, loc="best")
 
     def convergence(self, ax: "Axes", name: str, last: bool) -> None:
         from matplotlib.collections import LineCollection
@@ -174,7 +174,7 @@ class _Sweep:
             (line,) = ax.plot(curve["step"], curve[name])
             if f"{name}_low" in curve:
                 band = curve["step"], curve[f"{name}_low"], curve[f"{name}_high"]
-                _legend(
+                add_legend(
                     ax,
                     [ax.fill_between(*band, color=line.get_color(), alpha=0.2, label="10% to 90%")],
                 )
@@ -189,9 +189,11 @@ class _Sweep:
             ax.add_collection(curves)
             ax.autoscale_view()
             if not is_ours(ax):
-                _legend(ax, handles)
+                add_legend(ax, handles)
             elif last:
-                _legend(ax, handles, loc="center left", bbox_to_anchor=(1, 0.5), handlelength=1.6)
+                add_legend(
+                    ax, handles, loc="center left", bbox_to_anchor=(1, 0.5), handlelength=1.6
+                )
         if name == "regression_risk":
             log_axis(ax, "y")
 
@@ -234,7 +236,7 @@ def _over_seeds(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, ...]:
     return places, *(np.array([f(group) for group in groups]) for f in (np.mean, np.min, np.max))
 
 
-def _one_cell(ax: "Axes", record: Record) -> None:
+def one_cell(ax: "Axes", record: Record) -> None:
     row = record.values
     names = {"alpha": "block-sum", "alpha_centred": "centred", "alpha_tail": "tail"}
     names = {
@@ -271,7 +273,7 @@ def _thinned(items: list[Any]) -> list[Any]:
     return items[:: -(-len(items) // _MOST_LEGEND_ENTRIES)]
 
 
-def _legend(ax: "Axes", handles: list[Any], **place: Any) -> None:
+def add_legend(ax: "Axes", handles: list[Any], **place: Any) -> None:
     """Below any entries that the axes have already, as when two results share them."""
     earlier: list[Any] = legend.legend_handles if (legend := ax.get_legend()) else []
     if handles := [handle for handle in (*earlier, *handles) if handle.get_label()[:1] not in "_"]:

@@ -83,20 +83,20 @@ def _paper_columns(record: Record) -> dict[str, str]:
     diverged = row["diverged"] and math.isnan(row["alpha"])
     columns = {
         "alpha": "diverged" if diverged else number(row["alpha"], spec),
-        "95% interval": _interval(row["alpha_low"], row["alpha_high"], spec),
+        "95% interval": interval_text(row["alpha_low"], row["alpha_high"], spec),
         "centred": number(row["alpha_centred"]),
         "drift": number(row["drift"]),
     }
     if mixture:
         return columns | {"wrong": number(row["classification_error"], ".1%")}
-    return columns | {"error": _power_of_ten(row["log10_error"])}
+    return columns | {"error": power_of_ten(row["log10_error"])}
 
 
 def _tail_columns(record: Record) -> dict[str, str]:
     row = record.values
     return {
         "alpha_tail": number(row["alpha_tail"]),
-        "95% interval": _interval(row["alpha_tail_low"], row["alpha_tail_high"], ".2f"),
+        "95% interval": interval_text(row["alpha_tail_low"], row["alpha_tail_high"], ".2f"),
         "theory": number(row["alpha_theory"]),
         "diverged": f"{row['diverged']:.0f}",
     }
@@ -110,16 +110,16 @@ def _far_columns(record: Record) -> dict[str, str]:
         "that chance": "cutoff_probability",
         "bound past the end": "probability_bound",
     }
-    return {title: _power_of_ten(record.values[f"log10_{name}"]) for title, name in names.items()}
+    return {title: power_of_ten(record.values[f"log10_{name}"]) for title, name in names.items()}
 
 
-def _interval(low: float, high: float, spec: str) -> str:
+def interval_text(low: float, high: float, spec: str) -> str:
     if math.isnan(low):
         return "-"
     return f"{low:{spec}}-{'inf' if math.isnan(high) else f'{high:{spec}}'}"
 
 
-def _power_of_ten(log10: float) -> str:
+def power_of_ten(log10: float) -> str:
     """Written from its logarithm, since the number itself may be beyond float64."""
     if not math.isfinite(log10):
         return "0" if log10 < 0 else "-"

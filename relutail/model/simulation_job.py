@@ -1,0 +1,132 @@
+"""A model's replicas as a job, which saves its state as it goes and carries on from it."""
+
+import time
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from relutail import devices, jobs
+from relutail.checks import InputError
+from relutail.diagnosis.model_health import health_of
+from relutail.diagnosis.model_row import Diagnosis, diagnose
+from relutail.notes import Note
+from relutail.replicas.far_tail import ModelClimb
+from relutail.replicas.options import labels
+from relutail.replicas.sample import last_iterates, sample_of
+from relutail.replicas.setup import Setup, digests
+from relutail.replicas.training import Training
+from relutail.results.checkpoints import packed, unpacked
+from relutail.results.gate.cells import Record
+from relutail.results.model_simulate.record import result_of
+from relutail.version import __version__
+
+_SECONDS_BETWEEN_CHECKPOINTS = 15.0
+_WORK_FOR_EACH_CHECKPOINT = 20  # times as long as the last took to pack
+_USUAL_FAR_STEPS = 20_000  # a guess, which serves only to show progress
+_UNFINISHED = {"verdict": "inconclusive", "reason": "Unfinished: the same call carries on."}
+_FROM_THE_START = (
+    "The sample is w less its start, so alpha and drift include the way that the replicas "
+    "travelled together. The paper measures from the solution: give that as centre."
+)
+_COARSE = (
+    "The loss computes in 16-bit floats. Their round-off adds to the gradient's noise, and cannot "
+    "be told from it."
+)
+
+
+class SimulationJob(jobs.Job):
+    kind, name = "model-simulate", "model.simulate"
+
+    def __init__(self, setup: Setup, centre: Any, samples: bool, saving: bool) -> None:
+        self._setup, self._samples = setup, samples
+        self._sizes = {
+            path: leaf[0].size for path, leaf in zip(setup.paths, setup.starts.centre, strict=True)
+        }
+        self.identity = labels(setup.run) | {
+            "centre": centre if isinstance(centre, str) else "given",
+            "examples": setup.examples,
+            "parameters": sum(self._sizes.values()),
+            "probe": setup.probed,
+        }
+        self.identity |= digests(setup) if saving else {}
+        self._finished: xr.Dataset | None = None
+        # Another version's state may mean something else, so it has another name.
+        self._file = f"checkpoint-{jobs.digest([self.identity, __version__])[:16]}.npz"
+
+    def resume(self, saved: xr.Dataset, path: Path, tell: Callable[[Note], None]) -> None:
+        super().resume(saved, path, tell)
+        self._finished = None if "unfinished" in saved.attrs else saved
+
+    def run(self, context: jobs.Context) -> xr.Dataset:
+        request = self.identity, self._samples
+        leaders, self._finished, pausing = devices.from_leader(
+            (request, self._finished, context.saving)
+        )
+        if request != leaders:
+            raise InputError("The processes were given different options. Give all the same.")
+        if self._finished is not None and not self._samples:
+            return self._finished
+        context.changed({})  # the folder is this run's from now on
+        snapshot = devices.from_leader(unpacked(context.read, self._file))
+        run, plan, pause = self._setup.run, self._setup.plan, self._pauser(context)
+        training, done = Training(self._setup, snapshot), 0
+        plain = run.replicas * (run.steps - training.done)
+        climbing = run.far_tail * plan.far_step_cost * min(plan.far_steps, _USUAL_FAR_STEPS)
+
+        def advanced(steps: int) -> None:
+            nonlocal done
+            done += steps
+            context.report(done, plain + climbing)
+
+        with closing(training.legs(advanced, pausing)) as legs:
+            for _ in legs:
+                pause(training)
+        sample, far = sample_of(training), None
+        health = health_of(sample)
+        if run.far_tail and health.has_a_tail_to_follow:
+            climb, most = ModelClimb(training, np.flatnonzero(health.finite), snapshot), 0.0
+            for share in climb.stretches():
+                context.report(plain + (most := max(most, share)) * climbing, plain + climbing)
+                pause(climb)
+            far = climb.finish()
+        elif run.far_tail:
+            context.report(plain + climbing, plain + climbing)
+
+        self._finished = self._result(diagnose(sample, health, far))
+        context.changed({self._file: None})
+        if not self._samples:
+            return self._finished
+        rows = {"average": sample.average, "last": last_iterates(training)}
+        return self._finished.assign({n: (("replica", "coordinate"), v) for n, v in rows.items()})
+
+    def to_save(self) -> xr.Dataset:
+        if self._finished is not None:
+            return self._finished
+        return self._result(Diagnosis(_UNFINISHED, [], {"step": np.zeros(1, int)}, {}, {}))
+
+    def _pauser(self, context: jobs.Context) -> Callable[[Training | ModelClimb], None]:
+        due = time.monotonic() + _SECONDS_BETWEEN_CHECKPOINTS
+
+        def pause(work: Training | ModelClimb) -> None:
+            nonlocal due
+            if context.saving and (began := time.monotonic()) >= due:
+                context.changed({self._file: packed(work.snapshot())})
+                cost = _WORK_FOR_EACH_CHECKPOINT * (time.monotonic() - began)
+                due = began + max(_SECONDS_BETWEEN_CHECKPOINTS, cost)
+
+        return pause
+
+    def _result(self, found: Diagnosis) -> xr.Dataset:
+        notes = [Note(_COARSE, "warning")] * self._setup.coarse + found.notes
+        if self.identity["centre"] == "start" and found.values.get("drift", 0) > 0.1:
+            notes.append(Note(_FROM_THE_START))
+        values = found.values | {"device": devices.describe_devices()}
+        layers = {
+            path: {"parameters": size} | found.layers.get(path, {})
+            for path, size in self._sizes.items()
+        }
+        return result_of(Record(self.identity, values, notes, found.curve, found.survival), layers)

@@ -1,0 +1,120 @@
+"""One replica's step, and what is watched of it. `vmap` and the loops go outside."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.tree_util import Partial
+
+from relutail.gate import optimizers
+from relutail.gate.engines.draws import stored, threefry
+
+_SAMPLER, _LOSS, _ROWS = range(3)  # a step's streams of random numbers
+PROBE_REPLICA = 2**31 - 1  # the probe draws as a replica that no run has
+
+
+class Given(NamedTuple):
+    """What all replicas share. It is data to a compiled program."""
+
+    loss: Partial  # of the trained arrays, a batch and a key
+    data: Any  # None if there is a sampler
+    probe: Any  # fixed batches, on a first axis
+    lr: Any
+    seed: Any
+
+
+class State(NamedTuple):
+    weights: Any
+    memory: Any  # the optimiser's
+    own: dict[int, Any]  # the frozen arrays that differ between replicas, by their place
+
+
+class Seen(NamedTuple):
+    log_gradient_norm: Any  # on the probe
+    log_weight_norm: Any
+    loss: Any  # on the probe
+
+
+@dataclass(frozen=True)
+class Dynamics:
+    """How a replica moves. Equal ones share their compiled programs."""
+
+    b: int
+    sampler: Callable | None = field(compare=False)
+    optimizer: Callable | None = field(compare=False)  # from `Given.lr`; None for plain steps
+    # Of the two above, which need not be hashable and may close over values that change.
+    identity: tuple = ()
+
+    def step(self, given: Given, state: State, replica: Array, number: Array) -> State:
+        """Its draws depend on the seed and on these two numbers alone."""
+        batch = self.batch(given, replica, number)
+        key = _key(given.seed, replica, number, _LOSS)
+        gradient = jax.grad(_loss_of(given, state))(state.weights, batch, key)
+        if self.optimizer is None:
+            change, memory = jax.tree.map(lambda g: -given.lr.astype(g.dtype) * g, gradient), ()
+        else:
+            made = self.optimizer(given.lr)
+            change, memory = optimizers.update(made, gradient, state.memory, state.weights)
+        weights = jax.tree.map(lambda w, c: w + c.astype(w.dtype), state.weights, change)
+        return State(weights, memory, state.own)
+
+    def batch(self, given: Given, replica: Array, number: Array) -> Any:
+        if self.sampler is not None:
+            drawn = self.sampler(_key(given.seed, replica, number, _SAMPLER), self.b)
+            return jax.tree.map(jnp.asarray, drawn)
+        examples = np.uint32(len(jax.tree.leaves(given.data)[0]))
+
+        def draw_rows() -> Array:
+            counters = _ROWS + jnp.arange(-(-self.b // 2), dtype=jnp.uint32)
+            words = threefry((given.seed, replica), number.astype(jnp.uint32), counters)
+            return (jnp.concatenate(words)[: self.b] % examples).astype(jnp.int32)
+
+        rows = stored(draw_rows, number)
+        return jax.tree.map(lambda array: array.at[rows].get(mode="promise_in_bounds"), given.data)
+
+
+def observe(given: Given, state: State) -> Seen:
+    loss, batches = _loss_of(given, state), len(jax.tree.leaves(given.probe)[0])
+    numbers = jnp.arange(batches, dtype=jnp.int32)
+
+    def on_one(weights: Any, batch: Any, number: Array) -> Array:
+        return loss(weights, batch, _key(given.seed, np.uint32(PROBE_REPLICA), number, _LOSS))
+
+    def on_all(weights: Any) -> Array:
+        return jax.vmap(on_one, (None, 0, 0))(weights, given.probe, numbers).mean()
+
+    value, gradient = jax.value_and_grad(on_all)(state.weights)
+    return Seen(_log_norm(gradient), _log_norm(state.weights), value.astype(jnp.float32))
+
+
+def each(function: Callable, width: int, *arguments: Any) -> Any:
+    """`function` of every replica's `arguments`, `width` of them at a time."""
+    if len(jax.tree.leaves(arguments)[0]) <= width:
+        return jax.vmap(function)(*arguments)
+    return lax.map(lambda own: function(*own), arguments, batch_size=width)
+
+
+def _loss_of(given: Given, state: State) -> Partial:
+    (shared,) = given.loss.args
+    return Partial(given.loss.func, [state.own.get(at, one) for at, one in enumerate(shared)])
+
+
+def _key(seed: Array, replica: Array, number: Array, stream: int) -> Array:
+    def bits() -> Array:
+        words = threefry((seed, replica), number.astype(jnp.uint32), jnp.uint32(stream))
+        return jnp.stack(words)
+
+    return jax.random.wrap_key_data(stored(bits, number), impl="threefry2x32")
+
+
+def _log_norm(tree: Any) -> Array:
+    """Scaled first, since float32's squares overflow from 1e19 and vanish below 1e-19."""
+    leaves = jax.tree.leaves(tree)
+    largest = jnp.max(jnp.stack([abs(leaf).max() for leaf in leaves]))
+    scale = jnp.clip(largest, 1e-30, 0.25 / jnp.finfo(largest.dtype).tiny)
+    square = sum(jnp.sum((leaf / scale) ** 2) for leaf in leaves)
+    return (jnp.log(scale) + 0.5 * jnp.log(square)).astype(jnp.float32)

@@ -1,0 +1,68 @@
+"""A model's far tail: its own step as the chain of a weighted ensemble, and its gradient's norm
+as the level. The distance from the start would not do, since flat directions never settle."""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+
+import jax
+import numpy as np
+from jax import Array
+
+from relutail.ensemble.ladder import End
+from relutail.ensemble.reading import FarTail, read_up_to_overflow
+from relutail.ensemble.rounds import Chain
+from relutail.ensemble.run import Climb, Snapshot
+from relutail.gate import optimizers
+from relutail.gate.blocks import WIDEST_VECTORS
+from relutail.gate.far_tail import FIRST_SLOT, REACH_OF_OWN_CODE
+from relutail.replicas.dynamics import Dynamics, Given, State, each, observe
+from relutail.replicas.training import Training
+
+
+class ModelClimb(Climb):
+    """It starts from where these `rows` of the plain replicas ended."""
+
+    def __init__(self, trained: Training, rows: np.ndarray, snapshot: Snapshot | None) -> None:
+        self._trained, setup = trained, trained.setup
+        # A power of two divides the slots, or `lax.map` would compile a second copy for the rest.
+        moves = _Moves(setup.dynamics, 2 ** int(math.log2(setup.plan.widest)))
+        x64, options = jax.config.jax_enable_x64, tuple(WIDEST_VECTORS.items())  # type: ignore[attr-defined]
+        own_code = not isinstance(setup.run.optimizer, str)
+        super().__init__(
+            Chain(moves, _Level(moves.width), x64, options, level_takes_data=True),
+            setup.given,
+            jax.tree.map(lambda leaf: leaf[rows], trained.kept.state),
+            seed=setup.run.seed,
+            most_steps=setup.plan.far_steps,
+            beyond=math.log(REACH_OF_OWN_CODE) if own_code else -math.inf,
+            snapshot=snapshot if snapshot and "climbing" in snapshot else None,
+        )
+
+    def snapshot(self) -> Snapshot:
+        return self._trained.snapshot() | super().snapshot() | {"climbing": np.array(True)}
+
+    def finish(self) -> FarTail:
+        found = super().finish()
+        return read_up_to_overflow(self.ladder) if self.ladder.end is End.OVERFLOWED else found
+
+
+@dataclass(frozen=True)
+class _Moves:
+    dynamics: Dynamics
+    width: int
+
+    def __call__(self, given: Given, state: State, slots: Array, number: Array) -> State:
+        def step(state: State, replica: Array) -> State:
+            return self.dynamics.step(given, state, replica, number)
+
+        state = state._replace(memory=optimizers.rekeyed(state.memory, slots, number))
+        return each(step, self.width, state, FIRST_SLOT + slots)
+
+
+@dataclass(frozen=True)
+class _Level:
+    width: int
+
+    def __call__(self, given: Given, state: State) -> Array:
+        return each(partial(observe, given), self.width, state).log_gradient_norm

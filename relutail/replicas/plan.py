@@ -1,0 +1,96 @@
+"""How a run is cut: its replicas into blocks that fit a cache or a card, its steps into calls."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from relutail import devices
+from relutail.adapters import jax_trace
+from relutail.ensemble.population import ENSEMBLES
+from relutail.ensemble.run import SLOTS
+from relutail.memory import check_device_memory, check_host_memory
+from relutail.replicas.dynamics import State
+from relutail.replicas.options import Run
+
+CACHE_BYTES = 2**22  # of a block's intermediate arrays on a CPU, most of which XLA fuses away
+_CARD_BYTES = 2**31
+_WIDEST_ON_A_CPU = 128
+_FEWEST_RECORDS, _MOST_RECORDS = 16, 128
+_EXAMPLES_FOR_EACH_PROBED = 16  # that training sees, to keep the watching cheap
+_BYTES_A_CALL = 2**34  # a few seconds' work, after which Ctrl-C is heard
+_FAR_BYTES, _FEWEST_FAR_STEPS, _MOST_FAR_STEPS = 1e13, 4096, 1_000_000
+_FAR_COPIES = 8  # of each slot's state: its entrant, the round's start, and those on the host
+_USUAL_PERIOD = 4  # steps between the far tail's looks at the probe
+
+
+class Plan(NamedTuple):
+    widest: int  # the replicas that one device may take at once
+    width: int  # as many as it does, in blocks of equal size
+    records: np.ndarray  # the steps after which the probe is looked at, from 0 to the last
+    stops: np.ndarray  # the steps at which a call ends
+    far_steps: int
+    far_step_cost: float  # against that of a plain replica's step
+
+
+def make_plan(run: Run, state: State, step: Any, look: Any, probed: int) -> Plan:
+    """`step` and `look` are one replica's traced programs. Refuses what would not fit."""
+    (step_bytes, convolves), (look_bytes, _) = _survey(step), _survey(look)
+    _check_memory(run, state, max(step_bytes, look_bytes))
+    if devices.on_accelerator():
+        widest = _CARD_BYTES // max(step_bytes, look_bytes)
+    else:  # `vmap` over a convolution's weights makes a grouped one, which a CPU runs slowly
+        widest = 1 if convolves else min(CACHE_BYTES // step_bytes, _WIDEST_ON_A_CPU)
+    widest, share = max(widest, 1), -(-run.replicas // jax.device_count())
+    blocks = -(-share // widest)
+    blocks += blocks % 2 * (not devices.on_accelerator())  # so that no core waits for the last
+    width = -(-share // blocks)
+
+    affordable = run.steps * run.b // (_EXAMPLES_FOR_EACH_PROBED * probed)
+    count = int(np.clip(affordable, _FEWEST_RECORDS, _MOST_RECORDS))
+    records = np.unique(np.arange(count + 1) * run.steps // count)
+    longest = max(_BYTES_A_CALL // (width * step_bytes), 1 + run.steps // 10**6)
+    ends = [records[1:], [run.steps - run.window], np.arange(0, run.steps, longest)]
+    stops = np.unique(np.concatenate(ends))
+
+    far_bytes = ENSEMBLES * SLOTS * (step_bytes + look_bytes / _USUAL_PERIOD)
+    far_steps = int(np.clip(_FAR_BYTES / far_bytes, _FEWEST_FAR_STEPS, _MOST_FAR_STEPS))
+    far_steps = run.far_steps or far_steps
+    return Plan(widest, width, records, stops[stops > 0], far_steps, far_bytes / step_bytes)
+
+
+def _survey(program: Any) -> tuple[int, bool]:
+    """The bytes of all its intermediate arrays, and whether it has a convolution."""
+    sizes, names = [], set()
+
+    def visit(equation: Any, *_: Any) -> None:
+        names.add(equation.primitive.name)
+        if not {"jaxpr", "call_jaxpr", "branches"} & equation.params.keys():
+            sizes.extend(_bytes(var.aval) for var in equation.outvars)
+
+    jax_trace.reached(program.jaxpr, [False] * len(program.jaxpr.invars), visit)
+    return sum(sizes), "conv_general_dilated" in names
+
+
+def _bytes(tree: Any) -> int:
+    arrays = (leaf for leaf in jax.tree.leaves(tree) if hasattr(leaf, "dtype"))
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in arrays)
+
+
+def _check_memory(run: Run, state: State, working: int) -> None:
+    size = sum(leaf.size for leaf in jax.tree.leaves(state.weights))
+    # Beside the state: the start, three arrays for the window, and the float64 sample, twice.
+    kept = _bytes(state) + 4 * _bytes(state.weights) + 16 * size + 16 * _MOST_RECORDS
+    what = f"A run of {run.replicas:,} replicas with {size:,} parameters"
+    check_host_memory(run.replicas * kept, what, "Lower replicas, or freeze some of the layers.")
+    check_device_memory(
+        working * devices.threads() // 2, "One replica's gradient", "Lower b or probe."
+    )
+    if run.far_tail:
+        slots = ENSEMBLES * SLOTS
+        check_device_memory(
+            slots * _FAR_COPIES * _bytes(state),
+            f"The far tail, with {slots:,} copies of {size:,} parameters,",
+            "Leave far_tail out, or use relutail.model.predict.",
+        )

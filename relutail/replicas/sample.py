@@ -1,0 +1,54 @@
+"""What trained replicas give: the paper's sample, and the sizes that show round-off."""
+
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+
+from relutail.replicas.dynamics import Seen
+from relutail.replicas.options import Run
+from relutail.replicas.training import Training
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Arrays have replicas first, and coordinates run through the layers in turn."""
+
+    run: Run
+    layers: dict[str, slice]  # each trained array's coordinates
+    average: np.ndarray  # the mean of the window's iterates, less the centre, in float64
+    records: np.ndarray  # the steps after which the probe was looked at
+    seen: Seen  # (replicas, records) each
+    # The rest are (replicas, layers): squared norms.
+    error: np.ndarray  # of the last iterate, less the centre
+    moved: np.ndarray  # since the last record but one
+    resolution: np.ndarray  # of the floats, at the size that the weights have or began with
+
+
+def sample_of(trained: Training) -> Sample:
+    setup, kept, replicas = trained.setup, trained.kept, trained.setup.run.replicas
+    trees = kept.state.weights, kept.anchor, kept.total, kept.before, setup.starts.weights
+    leaves = [*map(jax.tree.leaves, trees), setup.starts.centre]
+    ends = np.cumsum([0, *(leaf[0].size for leaf in leaves[0])]).tolist()
+    layers = dict(zip(setup.paths, map(slice, ends, ends[1:]), strict=True))
+    average, squares = np.empty((replicas, ends[-1])), np.empty((3, replicas, len(layers)))
+    for place, (columns, *arrays) in enumerate(zip(layers.values(), *leaves, strict=True)):
+        last, anchor, total, before, start, centre = (a.reshape(len(a), -1) for a in arrays)
+        with np.errstate(all="ignore"):  # a replica may have overflowed
+            np.subtract(anchor, centre, out=average[:, columns], dtype=float)
+            average[:, columns] += total / setup.run.window
+            size = np.maximum(_squares(last), _squares(start)) * np.finfo(last.dtype).eps ** 2
+            squares[:, :, place] = _squares(last - centre), _squares(last - before), size
+    return Sample(setup.run, layers, average, setup.plan.records, trained.seen, *squares)
+
+
+def last_iterates(trained: Training) -> np.ndarray:
+    """(replicas, coordinates), less the centre."""
+    pairs = zip(
+        jax.tree.leaves(trained.kept.state.weights), trained.setup.starts.centre, strict=True
+    )
+    return np.hstack([(w.astype(float) - centre).reshape(len(w), -1) for w, centre in pairs])
+
+
+def _squares(rows: np.ndarray) -> np.ndarray:
+    return np.einsum("ij,ij->i", rows, rows, dtype=float)
