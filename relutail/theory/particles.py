@@ -1,23 +1,19 @@
 """The index where there is no formula: the root of Kesten's k(s) = lim (E ‖Aₙ⋯A₁z‖ˢ)^(1/n) = 1.
 
 A population of unit vectors z takes a step each, is weighted by ‖Az‖ˢ and resampled; log k(s) is
-the mean over steps of the log of the mean weight.
+the mean over steps of the log of the mean weight. A `Walk` supplies the matrices and the norm.
 """
 
 import math
 from collections.abc import Callable
-from functools import cache
-from typing import NamedTuple
+from functools import cache, partial
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import scipy
 
-from relutail.gate.inputs import input_law
-from relutail.gate.options import Cell
-from relutail.theory.batches import Batches, GaussianBatches, SampledBatches, gated_by_label
-
+TIME_BATCHES = 20
 _RUNGS = (2.0, 3.0, 4.5, 6.5, 10.0)
-_TIME_BATCHES = 20
 # Above this mean of Σ (share of the weight)², k(s) rests on batches too rare to have been drawn.
 _MOST_CONCENTRATION = 0.01
 
@@ -33,30 +29,43 @@ class Growth(NamedTuple):
     reliable: bool
 
 
-class Population:
-    """Particles for one cell, at any step size."""
+class Walk(Protocol):
+    """A random linear recursion on many particles. Step t draws the same for every s and η."""
 
-    def __init__(self, cell: Cell, teacher_norm: float) -> None:
-        self.cell = cell
-        relaxation = 1 / (1 - cell.momentum) + (1 / cell.lr if gated_by_label(cell) else 0)
-        self.burn_in = int(np.clip(6 * relaxation, 40, 400))
-        self.settled = self.burn_in >= 3 * relaxation
-        self.steps = self.burn_in + _TIME_BATCHES * 18
-        source = GaussianBatches if cell.inputs == "normal" else SampledBatches
-        self.batches: Batches = source(cell, teacher_norm, self.steps)
+    burn_in: int
+    steps: int  # the burn-in, and then a multiple of TIME_BATCHES
+    particles: int
+
+    def start(self, rng: np.random.Generator, lr: float, s: float, count: int) -> Any:
+        """The state of `count` particles of unit norm."""
+
+    def step(self, state: Any, lr: float, step: int) -> tuple[Any, np.ndarray, np.ndarray | None]:
+        """The next state; each particle's ‖Az‖²; and its expectation, where that is known."""
+
+    def select(self, state: Any, chosen: np.ndarray, scale: np.ndarray) -> Any:
+        """The chosen particles, each times its scale."""
+
+
+class Population:
+    """The particles of one walk, at any step size.
+
+    Give `kinked` if the walk has slow directions: its growth is then nearly flat up to the root.
+    """
+
+    def __init__(self, walk: Walk, seed: int, kinked: bool = False) -> None:
+        self.walk, self._seed = walk, seed
+        self._root = _bracketed_root if kinked else _root
         self.growth = cache(self._growth)
 
-    def lyapunov(self) -> WithError:
-        return WithError(*self.growth(self.cell.lr, 0.0, False)[:2])
+    def lyapunov(self, lr: float) -> WithError:
+        return WithError(*self.growth(lr, 0.0, False)[:2])
 
-    def index(self) -> WithError | float:
+    def index(self, lr: float, highest: float = math.inf) -> WithError | float:
         """α for a negative Lyapunov exponent, or just a lower bound where it is out of reach."""
-        lr = self.cell.lr
-        # Beyond a quarter of the inputs' own index, the weights have no variance.
-        rungs = [s for s in _RUNGS if s <= input_law(self.cell.inputs).tail_index / 4]
+        rungs = [s for s in _RUNGS if s <= highest]
         for low, high in zip([0.0, *rungs], rungs, strict=False):
             if self.growth(lr, high, True).rate > 0:
-                root, reliable = _root(lambda s, pilot: self.growth(lr, s, pilot), low, high, 0.2)
+                root, reliable = self._root(partial(self.growth, lr), low, high, 0.2)
                 if reliable and 0 < root.value < 1.3 * high:
                     return root
                 rungs = [s for s in rungs if s < high]
@@ -80,26 +89,17 @@ class Population:
             elif growth(2 * low, True).rate < 0:
                 low *= 2
             else:
-                return _root(growth, low, 2 * low, 0.05)[0]
+                return self._root(growth, low, 2 * low, 0.05)[0]
         return WithError(math.nan, math.nan)
 
     def _growth(self, lr: float, s: float, pilot: bool) -> Growth:
-        """The state is the velocity v and the slow part q = e − v β / (1 − β) of the error."""
-        batches, beta = self.batches, self.cell.momentum
-        # At ηL = 1 exactly, a batch with no open gate would leave a particle with no direction.
-        decay = self.cell.weight_decay * (1 + 1e-12 * (lr * self.cell.weight_decay == 1))
-        count = max(64, batches.particles // 10) if pilot else batches.particles
-        rng = np.random.default_rng(self.cell.seed)
-        slow, velocity = self._first(rng, lr, count), np.zeros((batches.coordinates, count))
-        logs, surprise, concentration = np.zeros((3, self.steps))
-        for step in range(self.steps):
-            error = slow + beta / (1 - beta) * velocity if beta else slow
-            expected = self._expected_square(lr, slow, velocity, error)
-            gradient = batches.gradient(error, step)
-            gradient = gradient + decay * error if decay else gradient
-            slow = slow - lr / (1 - beta) * gradient
-            velocity = beta * velocity + lr * gradient if beta else velocity
-            square = _dots(slow, slow) + _dots(velocity, velocity)
+        walk = self.walk
+        count = max(64, walk.particles // 10) if pilot else walk.particles
+        rng = np.random.default_rng(self._seed)
+        state = walk.start(rng, lr, s, count)
+        logs, surprise, concentration = np.zeros((3, walk.steps))
+        for step in range(walk.steps):
+            state, square, expected = walk.step(state, lr, step)
             surprise[step] = 0 if expected is None else (square - expected).mean()
             chosen = np.arange(count)
             if s == 0:
@@ -109,46 +109,14 @@ class Population:
                 logs[step] = math.log(weight.mean()) / s
                 concentration[step] = weight @ weight / weight.sum() ** 2
                 chosen = _resample(weight, rng)
-            shrink = square[chosen] ** -0.5
-            slow = slow.take(chosen, axis=1) * shrink
-            velocity = velocity.take(chosen, axis=1) * shrink if beta else velocity
-            batches.compact(slow, velocity)
+            state = walk.select(state, chosen, square[chosen] ** -0.5)
 
-        logs, surprise = logs[self.burn_in :], surprise[self.burn_in :]
+        logs, surprise = logs[walk.burn_in :], surprise[walk.burn_in :]
         if surprise.any():  # a control variate: its mean is 0, and at large d it is all the noise
             logs = logs - surprise * np.cov(logs, surprise)[0, 1] / surprise.var(ddof=1)
-        means = logs.reshape(_TIME_BATCHES, -1).mean(axis=1)
+        means = logs.reshape(TIME_BATCHES, -1).mean(axis=1)
         reliable = bool(concentration.mean() - 1 / count < _MOST_CONCENTRATION)
-        return Growth(means.mean(), means.std(ddof=1) / math.sqrt(_TIME_BATCHES), reliable)
-
-    def _first(self, rng: np.random.Generator, lr: float, count: int) -> np.ndarray:
-        first = rng.standard_normal((self.batches.coordinates, count))
-        if self.cell.inputs == "normal":
-            # Near the settled law: the error decays fastest along the teacher.
-            d = self.cell.d
-            first[0] *= math.sqrt(min(1 / d, lr / self.cell.b))
-            first[1], first[2:] = d > 1, 0
-        return first / np.sqrt(_dots(first, first))
-
-    def _expected_square(
-        self, lr: float, slow: np.ndarray, velocity: np.ndarray, error: np.ndarray
-    ) -> np.ndarray | None:
-        """E ‖Az‖² for each unit z, where the inputs' moments are known."""
-        moments, b, beta = self.batches.moments, self.cell.b, self.cell.momentum
-        if moments is None:
-            return None
-        second, fourth = (np.repeat(pair, [1, len(error) - 1]) for pair in moments)
-        mean = second[:, None] * error
-        mean_square = (fourth + (b - 1) * second**2) / b @ error**2
-        if decay := self.cell.weight_decay:
-            mean_square += decay * _dots(error, 2 * mean + decay * error)
-            mean += decay * error
-        rate = lr / (1 - beta)
-        square = _dots(slow, slow - 2 * rate * mean) + rate**2 * mean_square
-        if beta:
-            square += _dots(velocity, beta**2 * velocity + 2 * beta * lr * mean)
-            square += lr**2 * mean_square
-        return square
+        return Growth(means.mean(), means.std(ddof=1) / math.sqrt(TIME_BATCHES), reliable)
 
 
 def _root(
@@ -171,12 +139,39 @@ def _root(
     return WithError(float(x), float(abs(full.error / slope))), full.reliable and slope > 0
 
 
+def _bracketed_root(
+    growth: Callable[[float, bool], Growth], low: float, high: float, width: float
+) -> tuple[WithError, bool]:
+    """The pilot only says where to look: the full population is tried on both sides of the root."""
+
+    def pilot(x: float) -> float:
+        return growth(x, True).rate
+
+    def between(left: float, right: float) -> tuple[float, float]:
+        slope = (growth(right, False).rate - growth(left, False).rate) / (right - left)
+        return left - growth(left, False).rate / slope, slope
+
+    x = low if pilot(low) >= 0 else scipy.optimize.brentq(pilot, low, high, xtol=width * high / 8)
+    x = x or width * high
+    below = growth(x, False).rate < 0
+    for doubling in range(6):
+        other = x * (1 + 0.4 * width * 2**doubling) ** (1 if below else -1)
+        if (growth(other, False).rate < 0) != below:
+            break
+        x = other
+    else:
+        return WithError(math.nan, math.nan), False
+    left, right = sorted((x, other))
+    first, slope = between(left, right)
+    middle = float(np.clip(first, (4 * left + right) / 5, (left + 4 * right) / 5))
+    full = growth(middle, False)
+    root = (between(middle, right) if full.rate < 0 else between(left, middle))[0]
+    # The last correction stands for what the kink still hides.
+    return WithError(float(root), math.hypot(full.error / slope, root - first)), full.reliable
+
+
 def _resample(weight: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Systematic resampling: each particle is copied its expected number of times, rounded."""
     edges = np.cumsum(weight)
     edges = np.minimum(edges / edges[-1] * len(weight) + rng.random(), len(weight)).astype(int)
     return np.repeat(np.arange(len(weight)), np.diff(edges, prepend=0))
-
-
-def _dots(u: np.ndarray, v: np.ndarray) -> np.ndarray:
-    return np.einsum("in,in->n", u, v)

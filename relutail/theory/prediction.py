@@ -11,6 +11,7 @@ from relutail.gate.inputs import input_law
 from relutail.gate.options import Cell
 from relutail.gate.tasks import RULES, TASKS
 from relutail.theory.batches import gated_by_label
+from relutail.theory.gate_walk import GateWalk
 from relutail.theory.particles import Population, WithError
 from relutail.theory.quadrature import LARGEST_INDEX, Multiplier
 
@@ -137,14 +138,17 @@ def _by_quadrature(cell: Cell, formula: Multiplier, with_step_sizes: bool) -> di
 
 
 def _by_particles(cell: Cell, lr_guess: float | None) -> dict[str, Any]:
-    population, notes = Population(cell, _teacher_norm(cell)), [_SIMULATED]
-    estimates = {"lyapunov": population.lyapunov()}
+    walk, notes = GateWalk(cell, _teacher_norm(cell)), [_SIMULATED]
+    population = Population(walk, cell.seed)
+    # Beyond a quarter of the inputs' own index, the weights have no variance.
+    highest = input_law(cell.inputs).tail_index / 4
+    estimates = {"lyapunov": population.lyapunov(cell.lr)}
     found: dict[str, Any] = {"method": "particles"}
     if abs(estimates["lyapunov"].value) < 2 * estimates["lyapunov"].error:
         notes.append("The Lyapunov exponent is within two standard errors of 0: it may diverge.")
     elif estimates["lyapunov"].value > 0:
         notes.append(_DIVERGES)
-    elif isinstance(index := population.index(), WithError):
+    elif isinstance(index := population.index(cell.lr, highest), WithError):
         estimates["alpha"] = index
     else:
         found["alpha_above"] = index
@@ -169,7 +173,7 @@ def _by_particles(cell: Cell, lr_guess: float | None) -> dict[str, Any]:
         notes.append(
             "With these inputs α depends on the teacher's direction: this is a random one."
         )
-    if not population.settled:
+    if not walk.settled:
         notes.append("The particles' directions settle slowly here: the errors may be too small.")
     return found | {"notes": tuple(notes)}
 

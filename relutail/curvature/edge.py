@@ -1,0 +1,155 @@
+"""What the curvature says of one step size and batch size, and the notes that go with it."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from relutail.curvature.folding import folded
+from relutail.curvature.subspace import Subspace
+from relutail.curvature.walk import CurvatureWalk
+from relutail.notes import Note
+from relutail.theory.particles import Population, WithError
+
+_DIRECTIONS = 64  # for the particles
+_TOO_UNSURE, _TOO_FOLDED = 0.03, 0.5
+
+_DIVERGES = (
+    "The Lyapunov exponent is positive: SGD leaves this minimum, and has no stationary law here. "
+    "The real model may settle at a flatter one."
+)
+_MAY_DIVERGE = "The Lyapunov exponent is within two standard errors of 0: SGD may leave."
+_SLOW = (
+    "A negative Lyapunov exponent is that of the slowest direction followed. The model has flatter "
+    "ones, which bring its own nearer to 0."
+)
+
+
+@dataclass(frozen=True)
+class Edge:
+    """None means undefined; `notes` says why. Fields ending in `_error` are standard errors."""
+
+    lr: float
+    b: int
+    alpha: float | None = None
+    alpha_error: float | None = None
+    alpha_above: float | None = None
+    lyapunov: float | None = None
+    lyapunov_error: float | None = None
+    lr_infinite_variance: float | None = None
+    lr_infinite_variance_error: float | None = None
+    lr_diverges: float | None = None
+    lr_diverges_error: float | None = None
+    sharpness: float | None = None
+    sharpness_error: float | None = None
+    batch_sharpness: float | None = None
+    batch_sharpness_error: float | None = None
+    directions: int = 0
+    notes: tuple[str, ...] = ()
+
+
+def as_fields(**estimates: WithError) -> dict[str, Any]:
+    return {
+        name + suffix: float(number)
+        for name, pair in estimates.items()
+        for suffix, number in zip(("", "_error"), pair, strict=True)
+        if math.isfinite(pair.value)
+    }
+
+
+class AtBatchSize:
+    """The particles for one batch size, which every step size shares."""
+
+    def __init__(
+        self, subspace: Subspace, b: int, unit: float, size: int, effort: float, seed: int
+    ) -> None:
+        """`unit` is the sketch's, and `size` counts the model's parameters."""
+        moment, critical = subspace.moment, subspace.criticals[b]
+        most = _DIRECTIONS if effort >= 1 else _DIRECTIONS // 2
+        small, self._share = folded(moment, critical, most, np.random.default_rng(seed))
+        own = small.critical(b) if self._share else critical
+        self._walk = CurvatureWalk(small, own, b, effort, seed)
+        self._population = Population(self._walk, seed, kinked=True)
+        # The small model's step sizes are scaled, so that it has α = 2 where the whole one does.
+        self._critical, self._scale = own.lr, unit * own.lr / critical.lr
+        value, error = subspace.lr_infinite_variance(b)
+        self.lr_infinite_variance = WithError(value / unit, error / unit)
+        self._unsure = error / value
+        # How far the small model may be off, for each e-fold of η away from α = 2.
+        pool = math.sqrt(math.log2(2 * b) / self._walk.pool_size)
+        self._distortion = math.hypot(self._share / 2, own.lr / critical.lr - 1, pool)
+        self._slowest, self._beta = unit * moment.curvatures.min(), moment.setting.momentum
+        self._has_flat = bool(moment.bath) or len(moment.values) < size
+
+    def lr_diverges(self) -> WithError:
+        value, error = self._population.lr_where_growth_stops(0.0, self._critical)
+        value = max(value, self._critical) if math.isfinite(value) else value
+        return WithError(
+            value / self._scale, math.hypot(error, value * self._off(value)) / self._scale
+        )
+
+    def at(self, lr: float) -> tuple[dict[str, Any], list[Note]]:
+        own, notes = lr * self._scale, self._warnings()
+        lyapunov, off = self._population.lyapunov(own), self._off(own)
+        if own > self._critical:
+            lyapunov = self._widened(lyapunov, self._shift(own, 0.0, off))
+        found = as_fields(lyapunov=lyapunov)
+        # Where the variance is finite, the exponent is negative, however small.
+        if own > self._critical and lyapunov.value > -2 * lyapunov.error:
+            is_sure = lyapunov.value > 2 * lyapunov.error
+            return found, [*notes, Note(_DIVERGES if is_sure else _MAY_DIVERGE)]
+        notes += [Note(_SLOW)] * self._has_flat
+        if self._share:  # folding has sped up the slowest direction, which sets the exponent
+            pull = lr * self._slowest
+            rate = math.log(abs(np.roots([1, pull - 1 - self._beta, self._beta])).max() or 1e-30)
+            if lyapunov.value < rate < 0:
+                found = as_fields(lyapunov=WithError(rate, -rate))
+        index = self._population.index(own)
+        if isinstance(index, WithError):
+            return found | as_fields(alpha=self._with_model_error(index, own, off)), notes
+        above = max(index, 2.0) if own < self._critical else index
+        notes.append(Note(f"α is above {above:g}: particles cannot resolve higher moments."))
+        return found | {"alpha_above": above}, notes
+
+    def _off(self, lr: float) -> float:
+        """The relative error of a step size, beyond the particles' own."""
+        return math.hypot(
+            self._unsure, self._distortion * min(abs(math.log(lr / self._critical)), 1)
+        )
+
+    def _shift(self, lr: float, s: float, off: float) -> float:
+        """What that error does to the growth."""
+        one, other = (self._population.growth(lr * f, s, True).rate for f in (1.03, 1 / 1.03))
+        return off * (one - other) / (2 * math.log(1.03))
+
+    def _with_model_error(self, index: WithError, lr: float, off: float) -> WithError:
+        """The same error, through the slope of the growth in s."""
+        s = index.value
+        one, other = (self._population.growth(lr, s + d, True).rate for d in (0.5, -min(0.5, s)))
+        slope = (one - other) / (0.5 + min(0.5, s))
+        return self._widened(index, min(abs(self._shift(lr, s, off)) / max(slope, 1e-12), s))
+
+    @staticmethod
+    def _widened(estimate: WithError, by: float) -> WithError:
+        return WithError(estimate.value, math.hypot(estimate.error, by))
+
+    def _warnings(self) -> list[Note]:
+        notes = []
+        if self._unsure > _TOO_UNSURE:
+            text = (
+                f"Too few directions were kept: lr_infinite_variance was still moving by "
+                f"{self._unsure:.0%}, and is likely too high. Raise directions, or give fewer "
+                "examples."
+            )
+            notes.append(Note(text, "warning"))
+        if self._share > _TOO_FOLDED:
+            text = (
+                f"The particles follow too few directions: {self._share:.0%} of the curvature lies "
+                "in others. α may fall more steeply with lr than is shown, and lr_diverges lie "
+                "nearer to lr_infinite_variance."
+            )
+            notes.append(Note(text, "warning"))
+        if not self._walk.settled:
+            notes.append(Note("The particles settle slowly here: the errors may be too small."))
+        return notes

@@ -1,0 +1,174 @@
+"""The step size at which the variance of linearised SGD becomes infinite, with no sampling.
+
+In H's eigenvectors a stationary covariance Σ has (A / η + B) ∘ Σ = N(Σ) / b, where
+N(Σ) = mean Hᵢ Σ Hᵢ − H Σ H is the batches' noise, and A and B come from the eigenvalues and the
+momentum. So 1 / η is the top eigenvalue of a symmetric problem. Σ is free on the directions kept,
+and a multiple of the identity on all the others, the *bath*.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import scipy
+
+from relutail.curvature.sketch import Projected
+
+_FLAT = 2e-6  # of the top eigenvalue: float32 resolves nothing lower
+_NO_BATH = 1e-4  # of the trace
+_LOST = 1e-5  # the share of the Hessians' squares that a low rank may leave out
+
+
+class Setting(NamedTuple):
+    """Curvatures are in the sketch's unit."""
+
+    momentum: float
+    decay: float
+    negative: float  # the size of the most negative curvature that is known
+
+
+class Critical(NamedTuple):
+    lr: float
+    shape: np.ndarray  # Σ, on the modes
+    bath: float  # and its variance in each other direction
+
+
+class Bath(NamedTuple):
+    trace: float
+    size: float  # in effect: so many directions, each of curvature trace / size
+    leak: np.ndarray  # the covariance of V Hᵢ Q, summed over Q
+    noise: float  # the variance of Q Hᵢ Q, summed likewise
+
+
+class SecondMoment:
+    """Its *modes* are the eigenvectors of H, within the directions, that are not flat."""
+
+    def __init__(self, projected: Projected, setting: Setting) -> None:
+        self.projected, self.setting = projected, setting
+        values, vectors = np.linalg.eigh(projected.mean(projected.inside))
+        self.lowest = float(values[0])
+        kept = values + setting.decay > _FLAT * (values[-1] + setting.decay)
+        self.modes, self.values = vectors[:, kept], values[kept]
+        self._frames, self._cores = _low_rank(projected.inside)
+        self.curvatures = self._lifted()
+        self.bath = self._bath(projected)
+
+    @property
+    def is_dense(self) -> bool:
+        return self._frames is None
+
+    def noise(self, shape: np.ndarray) -> np.ndarray:
+        """N(Σ), on the modes."""
+        raw, frames, cores = (
+            np.float32(self.modes @ shape @ self.modes.T),
+            self._frames,
+            self._cores,
+        )
+        r, total = len(raw), np.zeros(raw.shape)
+        for start in range(0, len(cores), 1024):
+            core = cores[start : start + 1024]
+            if frames is None:
+                left, right = core, (core.reshape(-1, r) @ raw).reshape(core.shape).swapaxes(1, 2)
+            else:
+                left = frames[start : start + 1024]
+                inner = (left.reshape(-1, r) @ raw).reshape(left.shape) @ left.swapaxes(1, 2)
+                right = core @ inner @ core @ left
+            total += left.reshape(-1, r).T @ right.reshape(-1, r)
+        mean = self.modes.T @ total @ self.modes / self.projected.count
+        return (mean + mean.T) / 2 - np.outer(self.values, self.values) * shape
+
+    def critical(self, b: int, probes: slice | None = None) -> Critical:
+        """`probes` takes the bath from some of them, to show its error."""
+        bath = self.bath if probes is None else self._bath(self.projected.on_probes(probes))
+        beta, r = self.setting.momentum, len(self.values)
+        one, other = (grid.ravel() for grid in np.meshgrid(self.curvatures, self.curvatures))
+        if bath:
+            level = bath.trace / bath.size + self.setting.decay
+            one, other = np.append(one, level), np.append(other, level)
+        weights = ((1 - beta) * (one + other)) ** -0.5
+        offsets = (beta * (one - other) ** 2 - (1 - beta) ** 2 * one * other) / (1 - beta**2)
+
+        def apply(vector: np.ndarray) -> np.ndarray:
+            given = weights * vector.ravel()
+            shape = given[: r * r].reshape(r, r)
+            noise = self.noise((shape + shape.T) / 2)
+            if bath:
+                own = np.vdot(bath.leak, shape) + given[-1] * bath.noise / bath.size**0.5
+                noise = np.append(
+                    noise + given[-1] * bath.leak / bath.size**0.5, own / bath.size**0.5
+                )
+            return weights * (noise.ravel() / b - offsets * given)
+
+        start = np.append(np.eye(r), [bath.size**0.5] if bath else []) / weights
+        if len(start) <= 16:
+            values, vectors = np.linalg.eigh([apply(unit) for unit in np.eye(len(start))])
+        else:
+            operator = scipy.sparse.linalg.LinearOperator((len(start),) * 2, apply, dtype=float)
+            values, vectors = scipy.sparse.linalg.eigsh(
+                operator, 1, which="LA", v0=start, ncv=12, tol=2e-4
+            )
+        found = weights * vectors[:, -1] * (1 if vectors[:, -1] @ start >= 0 else -1)
+        shape = found[: r * r].reshape(r, r)
+        variance = max(found[-1], 0) / bath.size**0.5 if bath else 0.0
+        return Critical(1 / values[-1], (shape + shape.T) / 2, variance)
+
+    def _lifted(self) -> np.ndarray:
+        """Curvature below the size of the most negative is the examples' own, cancelling. Its
+        noise would set off a growth too slow to matter: give it the damping that it would have
+        without the cancelling."""
+        curvatures = self.values + self.setting.decay
+        negative = max(self.setting.negative, -self.lowest) - self.setting.decay
+        low = curvatures < negative
+        modes = np.float32(self.modes[:, low])
+        own = ((self.projected.inside @ modes) * modes).sum(axis=1) + self.setting.decay
+        curvatures[low] = np.maximum(
+            curvatures[low], self.projected.mean(abs(own)).clip(0, negative)
+        )
+        return curvatures
+
+    def _bath(self, projected: Projected) -> Bath | None:
+        """Each example counts only as far as a Hessian with no negative part could."""
+        inside, across, outside, count = projected
+        m = outside.shape[1]
+        traces = np.trace(outside, axis1=1, axis2=2).clip(0) / max(m, 1)
+        trace = float(projected.mean(traces))
+        if trace <= _NO_BATH * abs(self.values).sum():
+            return None
+        most = m * traces * np.trace(inside, axis1=1, axis2=2).clip(0)
+        squares = np.einsum("nmr,nmr->n", across, across)
+        leaks = across * np.sqrt(np.minimum(most, squares) / (squares + 1e-30))[:, None, None]
+        listed, mean = leaks.reshape(-1, leaks.shape[2]), projected.mean(leaks)
+        leak = self.modes.T @ (listed.T @ listed / count - mean.T @ mean) @ self.modes / m
+        square = float(projected.mean(np.minimum(squared_norms(outside), traces**2)))
+        # The bath is no sharper than the top mode, nor than its own examples.
+        mean_square = min(
+            squared_norms(projected.mean(outside)[None])[0], square, trace * self.values[-1]
+        )
+        return Bath(
+            trace, trace**2 / max(mean_square, 1e-12 * trace**2), leak, square - mean_square
+        )
+
+
+def squared_norms(probed: np.ndarray) -> np.ndarray:
+    """‖M‖² for each ω M ωᵀ: an entry off the diagonal has that variance."""
+    m = probed.shape[1]
+    return np.einsum("nab,nab,ab->n", probed, probed, 1 - np.eye(m)) / (m * (m - 1))
+
+
+def _low_rank(hessians: np.ndarray) -> tuple[np.ndarray | None, np.ndarray]:
+    """Frames F and cores C with Hᵢ = Fᵢᵀ Cᵢ Fᵢ; or no frames, and the Hessians themselves."""
+    rng, r = np.random.default_rng(0), hessians.shape[1]
+    total = np.einsum("nab,nab->n", hessians, hessians).sum(dtype=float)
+    for rank in (k for k in (1, 4, 12, 32) if 4 * k <= r):
+        frames = rng.standard_normal((r, rank), np.float32)
+        for _ in range(2):
+            frames = np.linalg.qr(hessians @ frames)[0]
+        cores = frames.swapaxes(1, 2) @ (hessians @ frames)
+        if np.square(cores).sum(dtype=float) >= (1 - _LOST) * total:
+            return np.ascontiguousarray(frames.swapaxes(1, 2)), cores
+    return None, np.ascontiguousarray(hessians)
+
+
+def square_root(shape: np.ndarray) -> np.ndarray:
+    """R with Rᵀ R the positive part of `shape`."""
+    values, vectors = np.linalg.eigh(shape)
+    return (vectors * np.sqrt(values.clip(0))).T

@@ -1,0 +1,84 @@
+"""The Hessian's extreme eigenvalues, and its curvature along the gradients of batches."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from relutail.adapters.products import Products
+from relutail.checks import InputError
+from relutail.theory.particles import WithError
+
+MOST_LANCZOS_STEPS = 60
+_TOLERANCE = 3e-3  # of the residual, which bounds the distance to an eigenvalue
+_FEWEST_STEPS = 8  # so that a close second eigenvalue is not taken for the first
+_FEWEST_BATCHES, _MOST_BATCHES = 16, 1000
+
+
+class Spectrum(NamedTuple):
+    top: WithError  # the error is a bound
+    bottom: float  # the lowest eigenvalue is at or below this
+    vectors: np.ndarray  # for the largest eigenvalues, roughly, in falling order
+    loss: float
+    gradient: np.ndarray
+
+
+def spectrum(products: Products, rows: np.ndarray, rng: np.random.Generator) -> Spectrum:
+    """By Lanczos's method, with full reorthogonalisation."""
+    most = min(MOST_LANCZOS_STEPS, products.size)
+    basis, projected = np.empty((most + 1, products.size), products.dtype), np.zeros((most, most))
+    basis[0] = rng.standard_normal(products.size)
+    basis[0] /= np.linalg.norm(basis[0])
+    for count in range(1, most + 1):
+        loss, gradient, product = products.batch(rows, basis[count - 1])
+        if not (math.isfinite(loss) and np.isfinite(product).all()):
+            raise InputError(
+                "The loss or its second derivative is not finite at these params. Look for NaN in "
+                "the params and the data, and for a square root or a norm taken at 0."
+            )
+        known = basis[:count]
+        projected[count - 1, :count] = known @ product
+        for _ in range(2):
+            product = product - (known @ product) @ known
+        values, vectors = np.linalg.eigh(projected[:count, :count])
+        rest, scale = float(np.linalg.norm(np.float64(product))), abs(values).max()
+        residual = rest * abs(vectors[-1, -1])
+        if rest <= 1e-5 * scale or (count >= _FEWEST_STEPS and residual < _TOLERANCE * values[-1]):
+            break
+        basis[count] = product / rest
+    if values[-1] <= 1e-5 * scale:
+        raise InputError(
+            "The loss has no positive curvature at these params, so there is no minimum here to "
+            "predict for. Use trained params, and a loss with a second derivative: the absolute "
+            "error and the hinge loss have none."
+        )
+    top = WithError(float(values[-1]), float(max(residual, products.model.epsilon * scale)))
+    leading = vectors[:, ::-1][:, :4].T.astype(products.dtype) @ known
+    return Spectrum(top, float(values[0]), leading, loss, gradient)
+
+
+def batch_sharpness(
+    products: Products,
+    rows: np.ndarray,
+    b: int,
+    pull: np.ndarray,
+    budget: int,
+    rng: np.random.Generator,
+) -> WithError:
+    """E[gᵀ H g / ‖g‖²] over batches, to 1% or until `budget` examples are spent.
+
+    `pull` is weight decay's part of each gradient. NaN if the gradients are all zero.
+    """
+    found: list[float] = []
+    mean = error = math.nan
+    for _ in range(int(np.clip(budget // b, _FEWEST_BATCHES, _MOST_BATCHES))):
+        batch = rng.choice(rows, b)
+        gradient = np.float64(products.batch(batch, None).gradient + pull)
+        if length := np.linalg.norm(gradient):
+            direction = gradient / length
+            found.append(direction @ products.batch(batch, direction).product)
+        if len(found) > 1:
+            mean, error = float(np.mean(found)), float(np.std(found, ddof=1) / len(found) ** 0.5)
+            if len(found) >= 4 * _FEWEST_BATCHES and error < 0.01 * abs(mean):
+                break
+    return WithError(mean, error)

@@ -1,0 +1,142 @@
+"""Linearised SGD on a few directions, as a walk for particles.
+
+A state is (particles, coordinates): the error e and, with momentum, the last step v. Its norm is
+the one in which E ‖Az‖² = ‖z‖² for every z at the critical step size. Any norm gives the same
+index, and this one takes most of the noise out of the weights.
+"""
+
+import math
+
+import numpy as np
+
+from relutail.curvature.second_moment import Critical, SecondMoment, square_root
+from relutail.theory.particles import TIME_BATCHES
+
+_POOL_NUMBERS = 2**24
+_WORK = 2**15  # particles × directions
+_SHORTEST, _LONGEST = 400, 1600
+
+
+class CurvatureWalk:
+    def __init__(
+        self, moment: SecondMoment, critical: Critical, b: int, effort: float, seed: int
+    ) -> None:
+        self._beta, self._curvatures = moment.setting.momentum, moment.curvatures
+        rng, r = np.random.default_rng([seed, b]), len(moment.values)
+        self._pool = _batch_hessians(moment, b, int(effort * _POOL_NUMBERS), rng)
+        self.pool_size = len(self._pool)
+        # Reading a matrix costs more than using it, so in many directions particles share one.
+        self._sharing = 1 if r <= 16 else 4
+        self.particles = 40 * int(np.clip(effort * _WORK / r, 640, 4096 * effort) // 40)
+
+        self._spread, self._critical_lr = square_root(critical.shape), critical.lr
+        self._norm = self._critical_norm(moment, critical)
+        kick = np.kron([[-1], [1]], np.eye(r)) if self._beta else np.eye(r)
+        self._noise = moment.noise(kick.T @ self._norm @ kick) / b
+        self._expected: dict[float, np.ndarray] = {}
+
+        energy = critical.shape.diagonal().clip(0) * self._curvatures
+        rates = 2 * critical.lr * self._curvatures / (1 - self._beta)
+        memory = energy @ (1 / rates) / energy.sum() + 1 / (1 - self._beta)
+        steps = float(np.clip(12 * memory, _SHORTEST, _LONGEST)) * min(1, 2 * effort)
+        self.burn_in = int(steps / 5)
+        self.steps = self.burn_in + TIME_BATCHES * math.ceil(0.8 * steps / TIME_BATCHES)
+        self.settled = self.steps >= 2 * memory
+        self._offsets = rng.integers(self.pool_size, size=self.steps)
+        self._shuffles: dict[int, np.ndarray] = {}
+        self._turn = 0
+
+    def start(self, rng: np.random.Generator, lr: float, s: float, count: int) -> np.ndarray:
+        normal = rng.standard_normal((count, len(self._curvatures)))
+        # The slowest directions hold the Lyapunov exponent until the noise overcomes them.
+        slowest = normal * (self._curvatures.min() / self._curvatures).clip(1e-3)
+        critical = normal @ self._spread / np.linalg.norm(self._spread) + 1e-3 * slowest
+        error = critical if s or lr > self._critical_lr else slowest
+        state = np.hstack([error, 0 * error]) if self._beta else error
+        return state / np.sqrt(_form(state, self._norm))[:, None]
+
+    def step(
+        self, state: np.ndarray, lr: float, step: int
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        count, r, self._turn = len(state), len(self._curvatures), step
+        expected = _form(state, self._expected_square(lr))
+        error, groups = state[:, :r], count // self._sharing
+        hessians = self._pool[self._offsets[step] : self._offsets[step] + groups]
+        if len(hessians) < groups:  # wrap round, or the ends of the pool would be drawn less often
+            hessians = np.concatenate([hessians, self._pool[: groups - len(hessians)]])
+        pulled = error.astype(np.float32).reshape(groups, -1, r) @ hessians
+        move = np.multiply(pulled.reshape(count, r), lr, dtype=np.float64)
+        if self._beta:
+            move += self._beta * state[:, r:]
+        moved = np.hstack([error - move, move]) if self._beta else error - move
+        square = _form(moved, self._norm)
+        if (wiped := square < 1e-60).any():  # a step that lands on the minimum leaves no direction
+            moved[wiped], square[wiped] = 1e-30 * state[wiped], 1e-60
+        return moved, square, expected
+
+    def select(self, state: np.ndarray, chosen: np.ndarray, scale: np.ndarray) -> np.ndarray:
+        """Shuffled, so that particles do not go on sharing their batches."""
+        if (count := len(chosen)) not in self._shuffles:
+            rng = np.random.default_rng(count)
+            self._shuffles[count] = np.array([rng.permutation(count) for _ in range(37)])
+        order = self._shuffles[count][self._turn % 37]
+        taken = state.take(chosen[order], axis=0)
+        taken *= scale[order, None]
+        return taken
+
+    def _mean_step(self, lr: float) -> np.ndarray:
+        pull, one = np.diag(lr * self._curvatures), np.eye(len(self._curvatures))
+        if not self._beta:
+            return one - pull
+        return np.block([[one - pull, -self._beta * one], [pull, self._beta * one]])
+
+    def _critical_norm(self, moment: SecondMoment, critical: Critical) -> np.ndarray:
+        """W = Σₜ (Āᵗ)ᵀ N(Σ) Āᵗ, with a little of H so that no direction has norm 0."""
+        r, root = len(self._curvatures), square_root(moment.noise(critical.shape))
+        source = root.T @ root / max(np.square(root).sum(), 1e-300)
+        source += np.diag(0.02 * self._curvatures / self._curvatures.sum())
+        full_batch = 2 * (1 + self._beta) / self._curvatures.max()
+        power = self._mean_step(min(critical.lr, 0.999 * full_batch))
+        norm = np.zeros_like(power)
+        norm[:r, :r] = source
+        for _ in range(32):
+            norm, power = norm + power.T @ norm @ power, power @ power
+            power[abs(power) < 1e-100] = 0
+        return norm / norm.trace() + 1e-9 * np.eye(len(norm))
+
+    def _expected_square(self, lr: float) -> np.ndarray:
+        if lr not in self._expected:
+            mean, r = self._mean_step(lr), len(self._curvatures)
+            self._expected = {lr: mean.T @ self._norm @ mean}
+            self._expected[lr][:r, :r] += lr**2 * self._noise
+        return self._expected[lr]
+
+
+def _batch_hessians(
+    moment: SecondMoment, b: int, numbers: int, rng: np.random.Generator
+) -> np.ndarray:
+    """A pool of batches' Hessians on the modes, in which every example occurs equally often.
+
+    Adding a pool to a shuffled copy of itself doubles its batch size, so the cost is log b.
+    """
+    (inside, _, _, count), modes = moment.projected, np.float32(moment.modes)
+    r = modes.shape[1]
+    singles = np.zeros((len(inside) + 1, r, r), np.float32)  # the last is for those not listed
+    singles[:-1] = modes.T @ (inside @ modes)
+    singles += np.diag(moment.curvatures - moment.values).astype(np.float32)
+    size = count * math.ceil(np.clip(numbers / r**2, 2048 if r > 16 else 16384, 2**18) / count)
+
+    def drawn() -> np.ndarray:
+        return singles[np.minimum(rng.permutation(size) % count, len(inside))]
+
+    pool = drawn()
+    for bit in f"{b:b}"[1:]:
+        pool += pool[rng.permutation(size)]
+        if bit == "1":
+            pool += drawn()
+    pool /= b
+    return pool
+
+
+def _form(state: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+    return np.einsum("ni,ni->n", state @ matrix, state)
