@@ -31,6 +31,7 @@ def simulate(
     probe: int | None = None,
     far_tail: bool = False,
     far_steps: int | None = None,
+    far_slots: int | None = None,
     seed: int = 0,
     samples: bool = False,
     out: str | os.PathLike[str] | None = None,
@@ -68,6 +69,7 @@ def simulate(
             128 or four batches, whichever is more.
         far_tail: also follow the tail far past what the replicas see, with a weighted ensemble.
         far_steps: about the most steps that the ensemble may take.
+        far_slots: the copies of the model in each of its eight ensembles.
         samples: add each replica's `average` and `last` iterate, less the centre.
         out: a folder to save in and carry on from; `overwrite=True` starts afresh there.
         progress: a function of (work done, all work) in place of the bar, or False for neither.

@@ -26,7 +26,6 @@ from relutail.version import __version__
 
 _SECONDS_BETWEEN_CHECKPOINTS = 15.0
 _WORK_FOR_EACH_CHECKPOINT = 20  # times as long as the last took to pack
-_USUAL_FAR_STEPS = 20_000  # a guess, which serves only to show progress
 _UNFINISHED = {"verdict": "inconclusive", "reason": "Unfinished: the same call carries on."}
 _FROM_THE_START = (
     "The sample is w less its start, so alpha and drift include the way that the replicas "
@@ -75,7 +74,7 @@ class SimulationJob(jobs.Job):
         run, plan, pause = self._setup.run, self._setup.plan, self._pauser(context)
         training, done = Training(self._setup, snapshot), 0
         plain = run.replicas * (run.steps - training.done)
-        climbing = run.far_tail * plan.far_step_cost * min(plan.far_steps, _USUAL_FAR_STEPS)
+        climbing = plan.far_work
 
         def advanced(steps: int) -> None:
             nonlocal done

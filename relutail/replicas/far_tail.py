@@ -36,6 +36,7 @@ class ModelClimb(Climb):
             seed=setup.run.seed,
             most_steps=setup.plan.far_steps,
             beyond=math.log(REACH_OF_OWN_CODE) if own_code else -math.inf,
+            slots=setup.plan.far_slots,
             snapshot=snapshot if snapshot and "climbing" in snapshot else None,
         )
 

@@ -41,6 +41,9 @@ class Run:
     far_steps: Option[int | None] = Option(
         int, None, partial(checks.whole, maximum=10**8), "The far tail's bound on its steps."
     )
+    far_slots: Option[int | None] = Option(
+        int, None, partial(checks.whole, minimum=64, maximum=2**14), "In each of its ensembles."
+    )
     seed: Option[int] = replace(_GATE["seed"])
 
 
@@ -60,8 +63,9 @@ def make_run(given: dict[str, Any]) -> Run:
         )
     if s["lr"] is None and not is_ready_made(s["optimizer"]):
         raise InputError("Give lr, the step size; or an optimizer that has one, as optax.sgd(0.1).")
-    if s["far_steps"] is not None and not s["far_tail"]:
-        raise InputError("far_steps bounds the far tail. Pass far_tail=True, or leave it out.")
+    for name in "far_steps", "far_slots":
+        if s[name] is not None and not s["far_tail"]:
+            raise InputError(f"{name} is for the far tail. Pass far_tail=True, or leave it out.")
     return Run(**s | {"optimizer": s["optimizer"] or "sgd"})
 
 

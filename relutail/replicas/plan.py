@@ -20,7 +20,8 @@ _WIDEST_ON_A_CPU = 128
 _FEWEST_RECORDS, _MOST_RECORDS = 16, 128
 _EXAMPLES_FOR_EACH_PROBED = 16  # that training sees, to keep the watching cheap
 _BYTES_A_CALL = 2**34  # a few seconds' work, after which Ctrl-C is heard
-_FAR_BYTES, _FEWEST_FAR_STEPS, _MOST_FAR_STEPS = 1e13, 4096, 1_000_000
+_FAR_BYTES, _USUAL_FAR_STEPS, _MOST_FAR_STEPS = 1e13, 20_000, 1_000_000
+_RARE_AMONG_BATCHES, _MORE_SLOTS = 64, 4 * SLOTS
 _FAR_COPIES = 8  # of each slot's state: its entrant, the round's start, and those on the host
 _USUAL_PERIOD = 4  # steps between the far tail's looks at the probe
 
@@ -28,16 +29,19 @@ _USUAL_PERIOD = 4  # steps between the far tail's looks at the probe
 class Plan(NamedTuple):
     widest: int  # the replicas that one device may take at once
     width: int  # as many as it does, in blocks of equal size
+    loops: bool  # whether a call takes many steps: on a CPU, a convolution is slow in a loop
     records: np.ndarray  # the steps after which the probe is looked at, from 0 to the last
     stops: np.ndarray  # the steps at which a call ends
+    far_slots: int
     far_steps: int
-    far_step_cost: float  # against that of a plain replica's step
+    far_work: float  # a guess, in plain replicas' steps. It serves only to show progress
 
 
-def make_plan(run: Run, state: State, step: Any, look: Any, probed: int) -> Plan:
+def make_plan(
+    run: Run, state: State, step: Any, look: Any, probed: int, examples: int | None
+) -> Plan:
     """`step` and `look` are one replica's traced programs. Refuses what would not fit."""
     (step_bytes, convolves), (look_bytes, _) = _survey(step), _survey(look)
-    _check_memory(run, state, max(step_bytes, look_bytes))
     if devices.on_accelerator():
         widest = _CARD_BYTES // max(step_bytes, look_bytes)
     else:  # `vmap` over a convolution's weights makes a grouped one, which a CPU runs slowly
@@ -54,10 +58,17 @@ def make_plan(run: Run, state: State, step: Any, look: Any, probed: int) -> Plan
     ends = [records[1:], [run.steps - run.window], np.arange(0, run.steps, longest)]
     stops = np.unique(np.concatenate(ends))
 
-    far_bytes = ENSEMBLES * SLOTS * (step_bytes + look_bytes / _USUAL_PERIOD)
-    far_steps = int(np.clip(_FAR_BYTES / far_bytes, _FEWEST_FAR_STEPS, _MOST_FAR_STEPS))
-    far_steps = run.far_steps or far_steps
-    return Plan(widest, width, records, stops[stops > 0], far_steps, far_bytes / step_bytes)
+    slot_bytes = ENSEMBLES * (step_bytes + look_bytes / _USUAL_PERIOD)
+    # A tail that a few rarely drawn examples make takes more slots to meet them in every bin.
+    rare = (examples or 0) > _RARE_AMONG_BATCHES * run.b
+    affords_more = _FAR_BYTES / (slot_bytes * _MORE_SLOTS) > _USUAL_FAR_STEPS
+    slots = run.far_slots or (_MORE_SLOTS if rare and affords_more else SLOTS)
+    steps = int(np.clip(_FAR_BYTES / (slot_bytes * slots), _USUAL_FAR_STEPS, _MOST_FAR_STEPS))
+    steps = run.far_steps or steps
+    work = min(steps, _USUAL_FAR_STEPS) * slots * slot_bytes / step_bytes
+    _check_memory(run, state, max(step_bytes, look_bytes), ENSEMBLES * slots)
+    loops = devices.on_accelerator() or not convolves
+    return Plan(widest, width, loops, records, stops[stops > 0], slots, steps, run.far_tail * work)
 
 
 def _survey(program: Any) -> tuple[int, bool]:
@@ -78,7 +89,7 @@ def _bytes(tree: Any) -> int:
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in arrays)
 
 
-def _check_memory(run: Run, state: State, working: int) -> None:
+def _check_memory(run: Run, state: State, working: int, slots: int) -> None:
     size = sum(leaf.size for leaf in jax.tree.leaves(state.weights))
     # Beside the state: the start, three arrays for the window, and the float64 sample, twice.
     kept = _bytes(state) + 4 * _bytes(state.weights) + 16 * size + 16 * _MOST_RECORDS
@@ -88,9 +99,8 @@ def _check_memory(run: Run, state: State, working: int) -> None:
         working * devices.threads() // 2, "One replica's gradient", "Lower b or probe."
     )
     if run.far_tail:
-        slots = ENSEMBLES * SLOTS
         check_device_memory(
             slots * _FAR_COPIES * _bytes(state),
             f"The far tail, with {slots:,} copies of {size:,} parameters,",
-            "Leave far_tail out, or use relutail.model.predict.",
+            "Lower far_slots, or use relutail.model.predict.",
         )

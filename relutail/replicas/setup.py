@@ -73,7 +73,7 @@ def set_up(loss: Any, params: Any, data: Any, centre: Any, run: Run) -> Setup:
             f"The loss failed on the probe's {shape[0] * shape[1]:,} examples ({cause_of(error)}). "
             "If it takes only batches of b, set probe below the number of examples."
         ) from error
-    made = plan.make_plan(run, state, step, look, shape[0] * shape[1])
+    made = plan.make_plan(run, state, step, look, shape[0] * shape[1], examples)
 
     starts = starts_of(params, centre, bound, run)
     if starts.own and run.far_tail:

@@ -39,10 +39,8 @@ class Training:
         weights = jax.tree.map(
             lambda leaf: np.broadcast_to(leaf, (run.replicas, *leaf.shape[1:])), starts.weights
         )
-        memory = ()
-        if make := setup.dynamics.optimizer:
-            rows = slice(0, run.replicas)
-            memory = optimizers.first_memory(make(setup.given.lr), weights, run.seed, rows)
+        plain = setup.dynamics.optimizer is None
+        memory = () if plain else _first_memory(setup.dynamics, run.seed, setup.given.lr, weights)
         zeros = jax.tree.map(np.zeros_like, weights)
         kept = Kept(State(weights, memory, starts.own), weights, zeros, weights)
         self.kept: Kept = jax.tree.map(partial(np.array, order="C"), kept)
@@ -65,7 +63,7 @@ class Training:
         if not stops:
             return
         lanes, reporting = setup.plan.width * mesh.size, threading.Lock()
-        given = _on_every_device(setup.given)
+        given, advance = _on_every_device(setup.given), _advance if setup.plan.loops else _step
 
         def train(first: int, leg: list[int]) -> None:
             rows = slice(first, min(first + lanes, setup.run.replicas))
@@ -80,7 +78,7 @@ class Training:
             try:
                 leaves, structure = jax.tree.flatten(self._shapes(given, lanes, mesh))
                 shapes = setup.dynamics, mesh, self._x64, structure, tuple(leaves)
-                programs = list(cores.map(partial(_compiled, *shapes), (_advance, _look)))
+                programs = list(cores.map(partial(_compiled, *shapes), (advance, _look)))
                 for leg in [[stop] for stop in stops] if pausing else [stops]:
                     list(cores.map(partial(train, leg=leg), range(0, setup.run.replicas, lanes)))
                     self.done = leg[-1]
@@ -109,10 +107,10 @@ class Training:
         for stop in stops:
             anchor = state.weights if begin == opens else anchor
             before = state.weights if begin == records[-2] else before
-            clock = np.array([begin, stop, opens], np.int32)
-            state, total = jax.block_until_ready(
-                advance(given, state, anchor, total, numbers, clock)
-            )
+            for first in [begin] if self.setup.plan.loops else range(begin, stop):
+                clock = np.array([first, stop, opens], np.int32)
+                moved = advance(given, state, anchor, total, numbers, clock)
+                state, total = jax.block_until_ready(moved)
             if stop in records:
                 record(stop)
             yield stop - begin
@@ -133,6 +131,12 @@ class Training:
     def _arrays(self) -> Snapshot:
         leaves = jax.tree.leaves((self.kept, self.seen))
         return {f"kept{i}": leaf for i, leaf in enumerate(leaves)}
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _first_memory(dynamics: Any, seed: int, lr: Array, weights: Any) -> Any:
+    rows = slice(0, len(jax.tree.leaves(weights)[0]))
+    return optimizers.first_memory(dynamics.optimizer(lr), weights, seed, rows)
 
 
 def _on_every_device(given: Given) -> Given:
@@ -164,21 +168,27 @@ def _advance(
     state: State,
     anchor: Any,
     total: Any,
-    replicas: Array,
+    rows: Array,
     clock: Array,
 ) -> tuple[State, Any]:
-    begin, end, window_opens = clock
+    """`clock` holds the first step's number, the end, and the step at which the window opens."""
 
     def take_step(number: Array, carry: tuple[State, Any]) -> tuple[State, Any]:
-        state, total = carry
-        state = jax.vmap(dynamics.step, (None, 0, 0, None))(given, state, replicas, number)
+        return _step(dynamics, given, carry[0], anchor, carry[1], rows, (number, *clock[1:]))
 
-        def added(total: Any) -> Any:
-            return jax.tree.map(lambda sum_, w, a: sum_ + (w - a), total, state.weights, anchor)
+    return lax.fori_loop(clock[0], clock[1], take_step, (state, total))
 
-        return state, lax.cond(number >= window_opens, added, lambda total: total, total)
 
-    return lax.fori_loop(begin, end, take_step, (state, total))
+def _step(
+    dynamics: Dynamics, given: Given, state: State, anchor: Any, total: Any, rows: Array, clock: Any
+) -> tuple[State, Any]:
+    number, _, window_opens = clock
+    state = jax.vmap(dynamics.step, (None, 0, 0, None))(given, state, rows, number)
+
+    def added(total: Any) -> Any:
+        return jax.tree.map(lambda sum_, w, a: sum_ + (w - a), total, state.weights, anchor)
+
+    return state, lax.cond(number >= window_opens, added, lambda total: total, total)
 
 
 def _look(_: Dynamics, given: Given, state: State) -> Seen:
