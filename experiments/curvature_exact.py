@@ -81,14 +81,14 @@ def lr_infinite_fourth_moment(factors: np.ndarray) -> float:
     return scipy.optimize.brentq(gain, highest / 5, highest, rtol=1e-4)
 
 
-def lyapunov(factors: np.ndarray, lr: float, b: int, steps: int = 4000) -> tuple[float, float]:
-    """With its standard error, from 32 plain products of matrices in all the directions."""
+def lyapunovs(factors: np.ndarray, lrs, b: int, steps: int = 4000) -> list[tuple[float, float]]:
+    """With standard errors, from 32 plain products of matrices in all the directions."""
     factors, rng = without_flat_directions(factors), np.random.default_rng(0)
-    z, total = rng.standard_normal((32, factors.shape[2], 1)), np.zeros(32)
+    z, total = rng.standard_normal((32, factors.shape[2], len(lrs))), np.zeros((32, len(lrs)))
     for step in range(-steps // 2, steps):
         batch = factors[rng.integers(len(factors), size=(32, b))].reshape(32, -1, z.shape[1])
-        z -= lr / b * batch.swapaxes(1, 2) @ (batch @ z)
-        norms = np.linalg.norm(z, axis=1, keepdims=True)
-        z /= norms
-        total += np.log(norms.ravel()) * (step >= 0)
-    return total.mean() / steps, total.std(ddof=1) / steps / 32**0.5
+        z -= np.asarray(lrs) / b * (batch.swapaxes(1, 2) @ (batch @ z))
+        norms = np.linalg.norm(z, axis=1)
+        z /= norms[:, None]
+        total += np.log(norms) * (step >= 0) / steps
+    return list(zip(total.mean(axis=0), total.std(axis=0, ddof=1) / 32**0.5, strict=True))

@@ -41,6 +41,18 @@ def least_squares(x, y) -> Problem:
     return Problem(squared_error, np.float32(w), (x, y), np.float64(x)[:, None])
 
 
+def gate(d: int, count: int, seed: int = 0) -> Problem:
+    """The ReLU gate with noisy labels, at its teacher."""
+    rng = np.random.default_rng(seed)
+    x, teacher = rng.standard_normal((count, d), np.float32), rng.standard_normal(d, np.float32)
+    y = np.maximum(x @ teacher, 0) + 0.1 * rng.standard_normal(count, np.float32)
+
+    def loss(w, batch):
+        return ((jax.nn.relu(batch[0] @ w) - batch[1]) ** 2).mean() / 2
+
+    return Problem(loss, teacher, (x, y), np.float64(x * (x @ teacher > 0)[:, None])[:, None])
+
+
 def tanh_outputs(params, x):
     return jnp.tanh(x @ params[0]) @ params[1]
 
@@ -49,7 +61,9 @@ def tanh_error(params, batch):
     return ((tanh_outputs(params, batch[0]) - batch[1]) ** 2).sum(axis=1).mean() / 2
 
 
-def tanh_network(x, y, width: int, seed: int = 0, steps: int = 1500) -> Problem:
+def tanh_network(
+    x, y, width: int, seed: int = 0, steps: int = 1500, factors: bool = True
+) -> Problem:
     """Fitted to the columns of y. The targets are then its own outputs: an exact minimum, where
     an example's Hessian is that of Gauss and Newton, and the other directions are flat."""
     rng, x, y = np.random.default_rng(seed), np.float32(x).reshape(len(x), -1), np.float32(y)
@@ -62,9 +76,12 @@ def tanh_network(x, y, width: int, seed: int = 0, steps: int = 1500) -> Problem:
         return (optax.apply_updates(state[0], updates), moments), None
 
     params = jax.lax.scan(step, (params, adam.init(params)), length=steps)[0][0]
+    data = x, np.asarray(tanh_outputs(params, x))
+    if not factors:
+        return Problem(tanh_error, params, data)
     jacobians = jax.jit(jax.vmap(jax.jacrev(tanh_outputs), (None, 0)))(params, x)
-    factors = np.concatenate([np.float64(j).reshape(*y.shape, -1) for j in jacobians], axis=2)
-    return Problem(tanh_error, params, (x, np.asarray(tanh_outputs(params, x))), factors)
+    joined = np.concatenate([np.float64(j).reshape(*y.shape, -1) for j in jacobians], axis=2)
+    return Problem(tanh_error, params, data, joined)
 
 
 def lenet(x, y, epochs: int = 15) -> Problem:

@@ -24,10 +24,6 @@ class JaxProducts(Products):
         self._zero = self.put(np.zeros(self.size))
         self._usual_rows = even_size(model.examples, self._batch_rows)
         self._forward = True
-        try:
-            self.batch(np.zeros(1, int), None)
-        except TypeError:  # a `custom_vjp` that calls itself has no forward derivative
-            self._forward = False
 
     def weights(self) -> np.ndarray:
         return self._weights
@@ -42,18 +38,26 @@ class JaxProducts(Products):
         total: Any = None
         for part, count in chunks(rows, size):
             shares = ((np.arange(size) < count) / len(rows)).astype(self.dtype)
-            found = _batch(self._forward, self._problem, part, self._key, shares, *vectors)
+            found = self._run(_batch, part, shares, *vectors)
             total = found if total is None else _add(total, found)
         return Derivatives(float(total[0]), np.asarray(total[1]), np.asarray(total[2]))
 
     def each(self, rows: np.ndarray, vector: jax.Array) -> jax.Array:
-        return _each(self._forward, self._problem, rows, self._key, vector)
+        return self._run(_each, rows, vector)
 
     def put(self, array: np.ndarray) -> jax.Array:
         return jax.device_put(np.asarray(array, self.dtype))
 
     def project(self, products: Any, basis: Any, shares: Any) -> tuple[np.ndarray, np.ndarray]:
         return jax.device_get(_project(products, basis, shares))
+
+    def _run(self, program: Callable, rows: np.ndarray, *arrays: Any) -> Any:
+        if self._forward:
+            try:
+                return program(True, self._problem, rows, self._key, *arrays)
+            except TypeError:  # a `custom_vjp` that calls itself has no forward derivative
+                self._forward = False
+        return program(False, self._problem, rows, self._key, *arrays)
 
 
 @functools.partial(jax.jit, static_argnums=0)

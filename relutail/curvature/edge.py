@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from relutail.curvature.folding import folded
+from relutail.curvature.rare import RareBatches
 from relutail.curvature.subspace import Subspace
 from relutail.curvature.walk import CurvatureWalk
 from relutail.notes import Note
@@ -14,12 +15,17 @@ from relutail.theory.particles import Population, WithError
 
 _DIRECTIONS = 64  # for the particles
 _TOO_UNSURE, _TOO_FOLDED = 0.03, 0.5
+_TRUSTED_INDEX = 3.0  # near 2, the exact second moment corrects for batches that were not drawn
 
 _DIVERGES = (
     "The Lyapunov exponent is positive: SGD leaves this minimum, and has no stationary law here. "
     "The real model may settle at a flatter one."
 )
 _MAY_DIVERGE = "The Lyapunov exponent is within two standard errors of 0: SGD may leave."
+_RARE = (
+    "Rare batches, which hold one sharp example several times, would alone give α ≈ {:.2g}. "
+    "Particles do not draw them."
+)
 _SLOW = (
     "A negative Lyapunov exponent is that of the slowest direction followed. The model has flatter "
     "ones, which bring its own nearer to 0."
@@ -70,6 +76,7 @@ class AtBatchSize:
         small, self._share = folded(moment, critical, most, np.random.default_rng(seed))
         own = small.critical(b) if self._share else critical
         self._walk = CurvatureWalk(small, own, b, effort, seed)
+        self._rare = RareBatches(small, b)
         self._population = Population(self._walk, seed, kinked=True)
         # The small model's step sizes are scaled, so that it has α = 2 where the whole one does.
         self._critical, self._scale = own.lr, unit * own.lr / critical.lr
@@ -90,27 +97,38 @@ class AtBatchSize:
         )
 
     def at(self, lr: float) -> tuple[dict[str, Any], list[Note]]:
-        own, notes = lr * self._scale, self._warnings()
-        lyapunov, off = self._population.lyapunov(own), self._off(own)
-        if own > self._critical:
-            lyapunov = self._widened(lyapunov, self._shift(own, 0.0, off))
+        own, notes, lyapunov = lr * self._scale, self._warnings(), self._lyapunov(lr)
         found = as_fields(lyapunov=lyapunov)
         # Where the variance is finite, the exponent is negative, however small.
         if own > self._critical and lyapunov.value > -2 * lyapunov.error:
             is_sure = lyapunov.value > 2 * lyapunov.error
             return found, [*notes, Note(_DIVERGES if is_sure else _MAY_DIVERGE)]
         notes += [Note(_SLOW)] * self._has_flat
-        if self._share:  # folding has sped up the slowest direction, which sets the exponent
-            pull = lr * self._slowest
-            rate = math.log(abs(np.roots([1, pull - 1 - self._beta, self._beta])).max() or 1e-30)
-            if lyapunov.value < rate < 0:
-                found = as_fields(lyapunov=WithError(rate, -rate))
-        index = self._population.index(own)
-        if isinstance(index, WithError):
-            return found | as_fields(alpha=self._with_model_error(index, own, off)), notes
-        above = max(index, 2.0) if own < self._critical else index
+        if self._share and own > self._critical:
+            found = as_fields(lyapunov=max(lyapunov, self._slowest_decay(lr)))
+        index, ceiling = self._population.index(own), self._rare.index(own)
+        if isinstance(index, WithError) and index.value < max(1.15 * ceiling, _TRUSTED_INDEX):
+            return found | as_fields(alpha=self._with_model_error(index, own)), notes
+        above = index.value if isinstance(index, WithError) else index
+        if ceiling < above:
+            above = math.floor(ceiling * 0.75)
+            notes.append(Note(_RARE.format(ceiling)))
+        above = max(above, 2.0) if own < self._critical else above
         notes.append(Note(f"α is above {above:g}: particles cannot resolve higher moments."))
-        return found | {"alpha_above": above}, notes
+        return found | {"alpha_above": float(above)}, notes
+
+    def _lyapunov(self, lr: float) -> WithError:
+        own = lr * self._scale
+        if own > self._critical:
+            return self._widened(self._population.lyapunov(own), self._shift(own, 0.0))
+        return self._slowest_decay(lr) if self._share else self._population.lyapunov(own)
+
+    def _slowest_decay(self, lr: float) -> WithError:
+        """Folding speeds up the slowest direction, which sets a negative exponent. Noise can slow
+        its decay to nothing, so the error is as large as the rate."""
+        roots = np.roots([1, lr * self._slowest - 1 - self._beta, self._beta])
+        rate = -abs(math.log(abs(roots).max() or 1e-30))
+        return WithError(rate, -rate)
 
     def _off(self, lr: float) -> float:
         """The relative error of a step size, beyond the particles' own."""
@@ -118,17 +136,17 @@ class AtBatchSize:
             self._unsure, self._distortion * min(abs(math.log(lr / self._critical)), 1)
         )
 
-    def _shift(self, lr: float, s: float, off: float) -> float:
+    def _shift(self, lr: float, s: float) -> float:
         """What that error does to the growth."""
         one, other = (self._population.growth(lr * f, s, True).rate for f in (1.03, 1 / 1.03))
-        return off * (one - other) / (2 * math.log(1.03))
+        return self._off(lr) * (one - other) / (2 * math.log(1.03))
 
-    def _with_model_error(self, index: WithError, lr: float, off: float) -> WithError:
+    def _with_model_error(self, index: WithError, lr: float) -> WithError:
         """The same error, through the slope of the growth in s."""
         s = index.value
         one, other = (self._population.growth(lr, s + d, True).rate for d in (0.5, -min(0.5, s)))
         slope = (one - other) / (0.5 + min(0.5, s))
-        return self._widened(index, min(abs(self._shift(lr, s, off)) / max(slope, 1e-12), s))
+        return self._widened(index, min(abs(self._shift(lr, s)) / max(slope, 1e-12), s))
 
     @staticmethod
     def _widened(estimate: WithError, by: float) -> WithError:

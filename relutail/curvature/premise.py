@@ -1,6 +1,7 @@
 """Whether the quadratic model holds: how far the minimum is, and how far the curvature lasts."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -8,8 +9,11 @@ import numpy as np
 from relutail.adapters.products import Products
 from relutail.curvature.second_moment import SecondMoment
 from relutail.curvature.sharpness import Spectrum
+from relutail.notes import Note
 
 _CHANGED = 0.3  # the relative change in curvature that ends the quadratic model
+_MISMATCHED = 0.15
+_NUDGE = 1e-4  # of the weights' norm
 _NOISE_BATCH, _NOISE_BATCHES = 32, 16
 _TRUSTED = 0.01  # of the sharpness: a Newton step is taken only where curvature is above this
 
@@ -18,10 +22,30 @@ class Premise(NamedTuple):
     newton_drop: float  # the share of the loss that a Newton step would remove; 0 if it is tiny
     newton_change: float  # of the curvature, after that step
     reach: float  # the η / (b (1 − β)) at which SGD's own spread changes the curvature
+    mismatch: float  # between the Hessian and differences of the gradient
 
-    @property
-    def moves(self) -> bool:
-        return self.newton_change > _CHANGED
+    def notes(self) -> list[Note]:
+        found = []
+        if self.mismatch > _MISMATCHED:
+            text = (
+                f"The Hessian misses {min(self.mismatch, 9.99):.0%} of the gradient's real change, "
+                "so these figures may not describe SGD. stop_gradient and detach() do this, and so "
+                "do kinks that many examples sit on."
+            )
+            found.append(Note(text, "warning"))
+        if self.newton_change > _CHANGED:
+            text = (
+                "params are far from a minimum: a Newton step changes the curvature by "
+                f"{min(self.newton_change, 9.99):.0%}. The figures are for this point only."
+            )
+            found.append(Note(text, "warning"))
+        elif self.newton_drop > 0.1:
+            text = (
+                f"params are far from a minimum: a Newton step would remove {self.newton_drop:.0%} "
+                "of the loss. The curvature is much the same after it."
+            )
+            found.append(Note(text))
+        return found
 
 
 def examine(
@@ -56,14 +80,24 @@ def examine(
     slopes = np.array([modes @ products.batch(batch, None).gradient for batch in batches], float)
     spread = np.sqrt(_NOISE_BATCH * slopes.var(axis=0, ddof=1) / (2 * curvatures))
     spread *= rng.choice([-1, 1], len(spread))
-    heat, reach = heats[1], math.inf
-    for _ in range(6):
-        if (found := change(spread * heat**0.5)) <= _CHANGED:
-            # For a small shift the change goes as the root of the heat.
-            reach = min(reach, heat * (_CHANGED / max(found, 1e-3)) ** 2)
-            break
-        reach = heat / 2
-        if heat <= heats[0]:
-            break
-        heat = max(heat / 4, heats[0]) if heat < 256 * heats[0] else (heat * heats[0]) ** 0.5
-    return Premise(float(drop), change(step), reach)
+    reach = _largest(lambda heat: change(spread * heat**0.5) <= _CHANGED, *heats)
+
+    mismatch = 0.0
+    if products.model.epsilon < 1e-6:  # in coarser floats a difference is round-off
+        nudge = _NUDGE * (np.linalg.norm(weights) or 1)
+        one, other = (products.batch(rows, None, s * nudge * vector).gradient for s in (1, -1))
+        missed = modes @ ((one - other) / (2 * nudge) - here)
+        mismatch = float(np.linalg.norm(missed) / max(np.linalg.norm(here), unit))
+    return Premise(float(drop), change(step), reach, mismatch)
+
+
+def _largest(holds: Callable[[float], bool], low: float, high: float) -> float:
+    """Up to where it holds, within a factor of 2: 0 if not at `low`, and infinite if at `high`."""
+    if holds(high):
+        return math.inf
+    if low == high or not holds(low):
+        return 0.0
+    while high > 4 * low:
+        middle = math.sqrt(low * high)
+        low, high = (middle, high) if holds(middle) else (low, middle)
+    return math.sqrt(low * high)

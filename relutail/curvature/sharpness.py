@@ -10,9 +10,10 @@ from relutail.checks import InputError
 from relutail.theory.particles import WithError
 
 MOST_LANCZOS_STEPS = 60
-_TOLERANCE = 3e-3  # of the residual, which bounds the distance to an eigenvalue
+_TOLERANCE = 8e-3  # of the residual, which bounds the distance to an eigenvalue
 _FEWEST_STEPS = 8  # so that a close second eigenvalue is not taken for the first
 _FEWEST_BATCHES, _MOST_BATCHES = 16, 1000
+_SMALLEST_COST = 32  # in examples: a smaller batch takes as long
 
 
 class Spectrum(NamedTuple):
@@ -71,7 +72,7 @@ def batch_sharpness(
     """
     found: list[float] = []
     mean = error = math.nan
-    for _ in range(int(np.clip(budget // b, _FEWEST_BATCHES, _MOST_BATCHES))):
+    for _ in range(int(np.clip(budget // max(b, _SMALLEST_COST), _FEWEST_BATCHES, _MOST_BATCHES))):
         batch = rng.choice(rows, b)
         gradient = np.float64(products.batch(batch, None).gradient + pull)
         if length := np.linalg.norm(gradient):

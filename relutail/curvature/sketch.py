@@ -8,7 +8,8 @@ import numpy as np
 from relutail.adapters.products import Products, chunks
 from relutail.checks import InputError
 
-_NEGLIGIBLE = 5e-4  # the share of all curvature that the examples left out may hold
+_SCOUTS = 6  # the probes that tell the examples' sizes
+_ADDED_NOISE = 3e-4  # what thinning may add to the sum of their squares
 
 
 class Projected(NamedTuple):
@@ -38,6 +39,8 @@ class Sketch:
     ) -> None:
         self._products, self._unit, self._on_pass = products, unit, on_pass
         self._rows, self._count, self._probes = rows, len(rows), 0
+        self._scales = np.ones(len(rows), np.float32)
+        self.is_thinned = False
         self._chunk = products.chunk_size(len(rows))
         # The probes come first, and then the directions, which are orthonormal.
         self._vectors = self._images = np.zeros((0, products.size), products.dtype)
@@ -47,16 +50,14 @@ class Sketch:
     def directions(self) -> np.ndarray:
         return self._vectors[self._probes :]
 
-    def probe(self, count: int, may_drop: bool, rng: np.random.Generator) -> None:
-        """Call it first. It also drops the examples that are fitted too well to have curvature."""
-        signs = rng.integers(2, size=(count, self._products.size), dtype=np.int8)
-        self.add(2 * signs - 1)
+    def probe(self, count: int, may_thin: bool, rng: np.random.Generator) -> None:
+        """Call it before `add`."""
+        signs = 2 * rng.integers(2, size=(count, self._products.size), dtype=np.int8) - 1
+        self.add(signs[:_SCOUTS])
+        if may_thin:
+            self._thin(rng)
+        self.add(signs[_SCOUTS:])
         self._probes = count
-        if may_drop:
-            sizes = np.linalg.norm(self._table, axis=(1, 2))
-            order = np.argsort(sizes)
-            kept = np.sort(order[np.cumsum(sizes[order]) >= _NEGLIGIBLE * sizes.sum()])
-            self._rows, self._table = self._rows[kept], self._table[kept]
 
     def add(self, vectors: np.ndarray) -> None:
         """One pass over the examples for each vector."""
@@ -66,10 +67,9 @@ class Sketch:
         table = np.empty((len(self._rows), total, total), np.float32)
         table[:, :known, :known], self._table = self._table, table
         images = np.zeros((total - known, products.size), products.dtype)
-        pieces = [
-            (part, count, products.put((np.arange(self._chunk) < count) / self._count))
-            for part, count in chunks(self._rows, self._chunk)
-        ]
+        shares = np.pad(self._scales / self._count, (0, -len(self._rows) % self._chunk))
+        parts = zip(chunks(self._rows, self._chunk), shares.reshape(-1, self._chunk), strict=True)
+        pieces = [(part, count, products.put(own)) for (part, count), own in parts]
         for place in range(known, total):
             vector, start = products.put(self._vectors[place]), 0
             for part, count, shares in pieces:
@@ -77,6 +77,7 @@ class Sketch:
                 table[start : start + count, place] = each[:count] / self._unit
                 images[place - known] += mean / self._unit
                 start += count
+            table[:, place] *= self._scales[:, None]
             self._on_pass()
         table[:, :known, known:] = table[:, known:, :known].swapaxes(1, 2)
         self._images = np.concatenate([self._images, images])
@@ -104,6 +105,22 @@ class Sketch:
         found = [products.get(products.each(part, on_device))[:count] for part, count in pieces]
         return np.concatenate(found) / products.dtype.type(self._unit)
 
+    def _thin(self, rng: np.random.Generator) -> None:
+        """A classifier fits most examples so well that they have next to no curvature. Keep each
+        of those with a chance in proportion to its size, and scale it up: the mean is the same."""
+        sizes = np.linalg.norm(self._table, axis=(1, 2)).astype(float)
+        order = np.argsort(sizes)
+        ranked = sizes[order]
+        added = ranked * np.cumsum(ranked) - np.cumsum(ranked**2)
+        level = ranked[added <= _ADDED_NOISE * (sizes @ sizes)][-1]
+        chances = np.minimum(ranked / level, 1) if level else np.float64(ranked > 0)
+        if chances.mean() > 0.7:
+            return
+        drawn = np.diff(np.floor(np.cumsum(chances) + rng.random()), prepend=0) > 0
+        kept, self._scales = order[drawn], np.float32(1 / chances[drawn])
+        self._rows, self._table = self._rows[kept], self._table[kept] * self._scales[:, None, None]
+        self.is_thinned = bool((self._scales > 1).any())
+
     def _symmetrise(self, block: np.ndarray) -> None:
         sample = block[:: max(1, block.size // 2**22)]
         size, skew = np.linalg.norm(sample), np.linalg.norm(sample - sample.swapaxes(1, 2))
@@ -117,7 +134,7 @@ class Sketch:
         if is_first and skew > (0.02 + 16 * self._products.model.epsilon) * size:
             raise InputError(
                 "The gradient's own derivative is not symmetric, so it is not that of a loss. "
-                "stop_gradient, detach() and custom gradients do this: give a loss without them."
+                "A custom gradient does this: give the loss without it."
             )
         for start in range(0, len(block), 256):
             part = block[start : start + 256]

@@ -22,7 +22,7 @@ from relutail.curvature.sketch import Projected, Sketch
 from relutail.theory.particles import WithError
 
 _FIRST, _ENOUGH = 16, 128
-_SETTLED = 0.002
+_SETTLED, _THINNED = 0.002, 0.002
 _MOST_DENSE_WORK = 2**33  # examples × directions³, for Hessians of high rank
 _KICKS_TO_A_VECTOR = 16
 
@@ -31,14 +31,17 @@ class Subspace(NamedTuple):
     moment: SecondMoment
     criticals: dict[int, Critical]  # for each batch size
     earlier: dict[int, float]  # the critical step sizes with half as many directions
+    least_error: float = 1e-4  # relative: the eigensolver's tolerance, or what thinning adds
 
     def lr_infinite_variance(self, b: int) -> WithError:
         """Its error joins the last doubling's change to the scatter of the probes."""
         lr = self.criticals[b].lr
         if not self.moment.bath:
-            return WithError(lr, 1e-4 * lr)  # the eigensolver's tolerance
+            return WithError(lr, self.least_error * lr)
         one, other = (self.moment.critical(b, slice(i, None, 2)).lr for i in (0, 1))
-        return WithError(lr, math.hypot(self.earlier[b] - lr, (one - other) / 2, 1e-4 * lr))
+        return WithError(
+            lr, math.hypot(self.earlier[b] - lr, (one - other) / 2, self.least_error * lr)
+        )
 
 
 def takes_all(size: int, most: int) -> bool:
@@ -67,6 +70,8 @@ def grown(
         moment = SecondMoment(sketch.projected(), setting)
         criticals = {b: moment.critical(b) for b in sizes}
         subspace, count = Subspace(moment, criticals, earlier), len(sketch.directions)
+        if sketch.is_thinned:
+            subspace = subspace._replace(least_error=_THINNED)
         if not moment.bath:
             return subspace
         settled = all(abs(lr / criticals[b].lr - 1) < _SETTLED for b, lr in earlier.items())

@@ -37,11 +37,11 @@ class Effort(NamedTuple):
     directions: int | None = None  # at most; None goes by the size of the model and the data
     examples: int = MOST_EXAMPLES  # of more than this, a random part is used
     particles: float = 1.0  # their share of the usual work
-    batch_examples: int = 8192  # spent on each batch sharpness
+    batch_work: int = 2**29  # examples × parameters, spent on each batch sharpness
     thorough: bool = True  # whether to check the loss and the premise, and find lr_diverges
 
 
-QUICK = Effort(directions=16, examples=512, particles=0.25, batch_examples=1024, thorough=False)
+QUICK = Effort(directions=16, examples=512, particles=0.25, batch_work=2**26, thorough=False)
 
 
 def quick_edge(
@@ -100,14 +100,14 @@ def survey(
         held = premise.examine(
             products, rows, spectrum, found.moment, sketch.directions, heats, rng
         )
-        notes, reach = notes + _distance(held), held.reach
+        notes, reach = notes + held.notes(), held.reach
 
     edges: list[Edge] = []
-    pull = decay * products.weights()
+    pull, budget = decay * products.weights(), effort.batch_work // model.size
     for b in sizes:
         particles = AtBatchSize(found, b, unit, model.size, effort.particles, seed)
         own = np.random.default_rng([seed, b])
-        along = sharpness.batch_sharpness(products, rows, b, pull, effort.batch_examples, own)
+        along = sharpness.batch_sharpness(products, rows, b, pull, budget, own)
         shared = as_fields(
             sharpness=WithError(unit + decay, spectrum.top.error),
             batch_sharpness=WithError(along.value + decay, along.error),
@@ -168,20 +168,6 @@ def _negative_curvature(lowest: float, unit: float) -> list[Note]:
         f"{unit:.3g}: params are not at a minimum. The figures leave those directions out."
     )
     return [Note(text, "warning")] * (lowest < -_STRONGLY_NEGATIVE * unit)
-
-
-def _distance(held: premise.Premise) -> list[Note]:
-    if held.moves:
-        text = (
-            "params are far from a minimum: a Newton step changes the curvature by "
-            f"{min(held.newton_change, 99):.0%}. The figures hold for this point of training only."
-        )
-        return [Note(text, "warning")]
-    text = (
-        f"params are far from a minimum: a Newton step would remove {held.newton_drop:.0%} of the "
-        "loss. The curvature is much the same after it."
-    )
-    return [Note(text)] * (held.newton_drop > 0.1)
 
 
 def _spread(heat: float, reach: float) -> list[Note]:

@@ -53,7 +53,7 @@ class Population:
     """
 
     def __init__(self, walk: Walk, seed: int, kinked: bool = False) -> None:
-        self.walk, self._seed = walk, seed
+        self.walk, self._seed, self._kinked = walk, seed, kinked
         self._root = _bracketed_root if kinked else _root
         self.growth = cache(self._growth)
 
@@ -63,7 +63,9 @@ class Population:
     def index(self, lr: float, highest: float = math.inf) -> WithError | float:
         """α for a negative Lyapunov exponent, or just a lower bound where it is out of reach."""
         rungs = [s for s in _RUNGS if s <= highest]
-        for low, high in zip([0.0, *rungs], rungs, strict=False):
+        # Growth rises with s, so the top rung alone can show that none below holds the root.
+        is_light = self._kinked and self.growth(lr, rungs[-1], True).rate < 0
+        for low, high in () if is_light else zip([0.0, *rungs], rungs, strict=False):
             if self.growth(lr, high, True).rate > 0:
                 root, reliable = self._root(partial(self.growth, lr), low, high, 0.2)
                 if reliable and 0 < root.value < 1.3 * high:
