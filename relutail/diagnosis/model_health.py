@@ -7,11 +7,10 @@ import numpy as np
 
 from relutail.diagnosis.divergence import GROWTH, MOST_DIVERGED, most_returned
 from relutail.diagnosis.tail import TREND_SCORE
+from relutail.replicas.round_off import MOST_STALLED, SHAKING, has_stalled
 from relutail.replicas.sample import Sample
 from relutail.tails.dependent import trend_score
 
-_FINEST_STEP = 16  # in units of the floats' resolution
-_MOST_STALLED = 0.1  # of the replicas
 _MOST_LOST_STEPS = 10_000  # whose round-off is reckoned to add up
 
 
@@ -19,6 +18,7 @@ class Health(NamedTuple):
     finite: np.ndarray  # for each replica
     diverged: int
     far_out: int  # beyond the bound, but in a stationary tail from which they will come back
+    returned: int  # that were beyond it, and have come back
     stalled: bool  # whether the steps have shrunk to round-off
 
     @property
@@ -40,8 +40,9 @@ def health_of(sample: Sample) -> Health:
     diverged, far_out = int(beyond[:, -1].sum()), 0
     if diverged and most_returned(beyond) and rise(late(sample, 0.5)) < TREND_SCORE:
         diverged, far_out = int((~finite).sum()), int((beyond[:, -1] & finite).sum())
-    stalled = _stalled(sample, slice(None))[finite].sum() > _MOST_STALLED * len(finite)
-    return Health(finite, diverged, far_out, bool(stalled))
+    stalled = _stalled(sample, slice(None))[finite].sum() > MOST_STALLED * len(finite)
+    returned = int((beyond.any(axis=1) & ~beyond[:, -1]).sum())
+    return Health(finite, diverged, far_out, returned, bool(stalled))
 
 
 def is_round_off(sample: Sample, finite: np.ndarray, layers: slice, columns: slice) -> bool:
@@ -50,12 +51,12 @@ def is_round_off(sample: Sample, finite: np.ndarray, layers: slice, columns: sli
     Replicas that have stalled may still lie far apart, on a valley's floor, and that is real.
     """
     stalled = finite & _stalled(sample, layers)
-    if stalled.sum() <= _MOST_STALLED * len(finite):
+    if stalled.sum() <= MOST_STALLED * len(finite):
         return False
     rows = sample.average[stalled, columns]
     apart = np.linalg.norm(rows - np.median(rows, axis=0), axis=1)
     resolution = np.sqrt(sample.resolution[stalled, layers].sum(axis=1))
-    lost = np.clip(sample.run.steps, _FINEST_STEP, _MOST_LOST_STEPS) * resolution
+    lost = np.clip(sample.run.steps, SHAKING, _MOST_LOST_STEPS) * resolution
     return bool(np.median(apart - lost) <= 0)
 
 
@@ -71,7 +72,6 @@ def rise(log_norm: np.ndarray) -> float:
 
 
 def _stalled(sample: Sample, layers: slice) -> np.ndarray:
-    """For each replica, whether it last moved no further than a random walk of the finest steps."""
     steps = sample.records[-1] - sample.records[-2]
     moved, resolution = (part[:, layers].sum(axis=1) for part in (sample.moved, sample.resolution))
-    return moved <= steps * _FINEST_STEP**2 * resolution
+    return has_stalled(moved, resolution, steps)

@@ -27,6 +27,11 @@ _STALLED = Tail(
     "The replicas have stopped moving, but for round-off. Nothing holds the gradient at one scale, "
     "so there is no stationary tail to measure.",
 )
+_MANY_RETURNED = 0.1
+_MAY_BE_STATIONARY = (
+    "But {:,} replicas came back from as far out. The run may have a stationary tail that is still "
+    "filling, or so heavy that it overflows: more steps, in float64, would tell."
+)
 _FINER = "Lower steps, or use float64: jax.enable_x64(True), with float64 params and data."
 
 
@@ -45,9 +50,10 @@ def diagnose(sample: Sample, health: Health, far: FarTail | None) -> Diagnosis:
         error = np.log10(_median(sample.error.sum(axis=1))) / 2
     values |= {"diverged": health.diverged, "log10_error": error}
     if health.has_diverged:
-        return Diagnosis(
-            values | divergence.DIVERGED._asdict(), [divergence.NO_ALPHA], curve, {}, {}
-        )
+        notes = [divergence.NO_ALPHA]
+        if health.returned > _MANY_RETURNED * run.replicas:
+            notes.append(Note(_MAY_BE_STATIONARY.format(health.returned), "warning"))
+        return Diagnosis(values | divergence.DIVERGED._asdict(), notes, curve, {}, {})
 
     whole, *layers = _estimates(sample, health)
     judged, trend = _judged(sample)

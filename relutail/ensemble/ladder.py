@@ -24,6 +24,7 @@ class End(IntEnum):
     RISING = 5
     FALLING = 6
     OVERFLOWED = 7
+    ROUND_OFF = 8  # nothing else moves it
 
 
 @dataclass

@@ -69,6 +69,9 @@ class Population:
         sharing = np.array([np.bincount(own)[own] for own in bins])
         self._weigh(-slope * window.width * bins - np.log(sharing))
 
+    def states(self) -> Any:
+        return _joined([block.state for block in self._blocks])
+
     def arrays(self) -> dict[str, np.ndarray]:
         return {f"slots{i}": v for i, v in enumerate(jax.tree.leaves(_joined(self._blocks)))}
 

@@ -21,6 +21,7 @@ _MOVING = {
     End.RISING: "The chain is not stationary: its norm is still rising.",
     End.FALLING: "The chain is not stationary: its norm is still falling.",
     End.OVERFLOWED: "The chain is not stationary: it diverges, and its norm overflowed.",
+    End.ROUND_OFF: "The chain converged until only round-off moved it.",
 }
 _OBSTACLES = {
     End.OUT_OF_STEPS: "The ensemble ran out of steps",

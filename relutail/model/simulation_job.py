@@ -51,7 +51,7 @@ class SimulationJob(jobs.Job):
             "parameters": sum(self._sizes.values()),
             "probe": setup.probed,
         }
-        self.identity |= digests(setup) if saving else {}
+        self.identity |= digests(setup, not isinstance(centre, str)) if saving else {}
         self._finished: xr.Dataset | None = None
         # Another version's state may mean something else, so it has another name.
         self._file = f"checkpoint-{jobs.digest([self.identity, __version__])[:16]}.npz"

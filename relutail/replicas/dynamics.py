@@ -82,7 +82,7 @@ def observe(given: Given, state: State) -> Seen:
     numbers = jnp.arange(batches, dtype=jnp.int32)
 
     def on_one(weights: Any, batch: Any, number: Array) -> Array:
-        return loss(weights, batch, _key(given.seed, np.uint32(PROBE_REPLICA), number, _LOSS))
+        return loss(weights, batch, _key(given.seed, jnp.uint32(PROBE_REPLICA), number, _LOSS))
 
     def on_all(weights: Any) -> Array:
         return jax.vmap(on_one, (None, 0, 0))(weights, given.probe, numbers).mean()

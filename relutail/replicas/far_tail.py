@@ -2,6 +2,7 @@
 as the level. The distance from the start would not do, since flat directions never settle."""
 
 import math
+from concurrent.futures import Executor
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,9 +14,11 @@ from relutail.ensemble.ladder import End
 from relutail.ensemble.reading import FarTail, read_up_to_overflow
 from relutail.ensemble.rounds import Chain
 from relutail.ensemble.run import Climb, Snapshot
+from relutail.ensemble.windows import PLAIN
 from relutail.gate import optimizers
 from relutail.gate.blocks import WIDEST_VECTORS
 from relutail.gate.far_tail import FIRST_SLOT, REACH_OF_OWN_CODE
+from relutail.replicas import round_off
 from relutail.replicas.dynamics import Dynamics, Given, State, each, observe
 from relutail.replicas.training import Training
 
@@ -46,6 +49,22 @@ class ModelClimb(Climb):
     def finish(self) -> FarTail:
         found = super().finish()
         return read_up_to_overflow(self.ladder) if self.ladder.end is End.OVERFLOWED else found
+
+    def _take_stretch(self, cores: Executor) -> None:
+        """With no noise, the plain steps that come first would settle on round-off, and its tail
+        would pass for the model's."""
+        if self.ladder.window != PLAIN:
+            return super()._take_stretch(cores)
+        before, began = jax.tree.leaves(self._population.states().weights), self.ladder.steps
+        super()._take_stretch(cores)
+        after = jax.tree.leaves(self._population.states().weights)
+        starts = jax.tree.leaves(self._trained.setup.starts.weights)
+        with np.errstate(all="ignore"):  # a slot may have overflowed
+            moved = sum(round_off.squares(a - b) for a, b in zip(after, before, strict=True))
+        finest = sum(round_off.resolution(a, s[:1]) for a, s in zip(after, starts, strict=True))
+        stalled = round_off.has_stalled(moved, finest, self.ladder.steps - began)
+        if stalled.mean() > round_off.MOST_STALLED and self.ladder.end is not End.OVERFLOWED:
+            self.ladder.end = End.ROUND_OFF
 
 
 @dataclass(frozen=True)

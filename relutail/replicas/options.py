@@ -66,7 +66,8 @@ def make_run(given: dict[str, Any]) -> Run:
     for name in "far_steps", "far_slots":
         if s[name] is not None and not s["far_tail"]:
             raise InputError(f"{name} is for the far tail. Pass far_tail=True, or leave it out.")
-    return Run(**s | {"optimizer": s["optimizer"] or "sgd"})
+    s["optimizer"] = s["optimizer"] or "sgd"
+    return Run(**s)
 
 
 def labels(run: Run) -> dict[str, Any]:

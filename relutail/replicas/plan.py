@@ -55,7 +55,7 @@ def make_plan(
     count = int(np.clip(affordable, _FEWEST_RECORDS, _MOST_RECORDS))
     records = np.unique(np.arange(count + 1) * run.steps // count)
     longest = max(_BYTES_A_CALL // (width * step_bytes), 1 + run.steps // 10**6)
-    ends = [records[1:], [run.steps - run.window], np.arange(0, run.steps, longest)]
+    ends = [records[1:], np.array([run.steps - run.window]), np.arange(0, run.steps, longest)]
     stops = np.unique(np.concatenate(ends))
 
     slot_bytes = ENSEMBLES * (step_bytes + look_bytes / _USUAL_PERIOD)
@@ -73,7 +73,7 @@ def make_plan(
 
 def _survey(program: Any) -> tuple[int, bool]:
     """The bytes of all its intermediate arrays, and whether it has a convolution."""
-    sizes, names = [], set()
+    sizes, names = list[int](), set[str]()
 
     def visit(equation: Any, *_: Any) -> None:
         names.add(equation.primitive.name)

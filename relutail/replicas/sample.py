@@ -7,6 +7,7 @@ import numpy as np
 
 from relutail.replicas.dynamics import Seen
 from relutail.replicas.options import Run
+from relutail.replicas.round_off import resolution, squares
 from relutail.replicas.training import Training
 
 
@@ -31,15 +32,15 @@ def sample_of(trained: Training) -> Sample:
     leaves = [*map(jax.tree.leaves, trees), setup.starts.centre]
     ends = np.cumsum([0, *(leaf[0].size for leaf in leaves[0])]).tolist()
     layers = dict(zip(setup.paths, map(slice, ends, ends[1:]), strict=True))
-    average, squares = np.empty((replicas, ends[-1])), np.empty((3, replicas, len(layers)))
+    average, sizes = np.empty((replicas, ends[-1])), np.empty((3, replicas, len(layers)))
     for place, (columns, *arrays) in enumerate(zip(layers.values(), *leaves, strict=True)):
         last, anchor, total, before, start, centre = (a.reshape(len(a), -1) for a in arrays)
         with np.errstate(all="ignore"):  # a replica may have overflowed
             np.subtract(anchor, centre, out=average[:, columns], dtype=float)
             average[:, columns] += total / setup.run.window
-            size = np.maximum(_squares(last), _squares(start)) * np.finfo(last.dtype).eps ** 2
-            squares[:, :, place] = _squares(last - centre), _squares(last - before), size
-    return Sample(setup.run, layers, average, setup.plan.records, trained.seen, *squares)
+            lengths = squares(last - centre), squares(last - before), resolution(last, start)
+            sizes[:, :, place] = lengths
+    return Sample(setup.run, layers, average, setup.plan.records, trained.seen, *sizes)
 
 
 def last_iterates(trained: Training) -> np.ndarray:
@@ -48,7 +49,3 @@ def last_iterates(trained: Training) -> np.ndarray:
         jax.tree.leaves(trained.kept.state.weights), trained.setup.starts.centre, strict=True
     )
     return np.hstack([(w.astype(float) - centre).reshape(len(w), -1) for w, centre in pairs])
-
-
-def _squares(rows: np.ndarray) -> np.ndarray:
-    return np.einsum("ij,ij->i", rows, rows, dtype=float)

@@ -95,13 +95,13 @@ def set_up(loss: Any, params: Any, data: Any, centre: Any, run: Run) -> Setup:
     )
 
 
-def digests(setup: Setup) -> dict[str, str]:
+def digests(setup: Setup, own_centre: bool) -> dict[str, str]:
     """What tells this run's code and arrays from another's. It reads all the data."""
     starts, given = setup.starts, setup.given
     arrays = {
         "data": given.data,
         "start": (starts.weights, starts.own, given.loss.args),
-        "centre": starts.centre,
+        "centre": starts.centre if own_centre else None,
     }
     found = {}
     for name in "loss", "data", "start", "centre", "optimizer":

@@ -1,7 +1,7 @@
 """The replicas on the host, and their training a block at a time on every device and core."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
@@ -55,7 +55,7 @@ class Training:
         """All that it takes to carry on. The draws depend on the step's number alone."""
         return self._arrays() | {"done": np.array(self.done)}
 
-    def legs(self, advanced: Callable[[int], None], pausing: bool) -> Iterator[None]:
+    def legs(self, advanced: Callable[[int], None], pausing: bool) -> Generator[None, None, None]:
         """Train to the end, telling `advanced` of replicas' steps. If `pausing`, yield whenever
         all have taken the same number, which is when a snapshot holds."""
         setup, mesh, stopped = self.setup, devices.mesh(), threading.Event()
@@ -159,7 +159,7 @@ def _compiled(
         partial(function, dynamics), mesh=mesh, in_specs=splits, out_specs=_SPLIT, check_vma=False
     )
     with devices.own_settings(x64):
-        return jax.jit(on_each).lower(*shapes).compile(dict(WIDEST_VECTORS))
+        return jax.jit(on_each).lower(*shapes).compile(dict[str, Any](WIDEST_VECTORS))
 
 
 def _advance(

@@ -51,7 +51,7 @@ def record_of(result: xr.Dataset) -> Record:
         name.removeprefix("curve_"): np.atleast_1d(result[name].values)
         for name in sorted(["step", *names] if "step" in result.variables else [])
     }
-    survival = {}
+    survival: dict[str, dict[str, np.ndarray]] = {}
     for name in SURVIVALS:
         if all(f"{name}_{part}" in result for part in NO_CURVE):
             parts = {part: np.atleast_1d(result[f"{name}_{part}"].values) for part in NO_CURVE}
