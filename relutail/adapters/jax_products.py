@@ -125,7 +125,8 @@ def _flat(tree: Any, dtype: Any) -> jax.Array:
 def _unflat(vector: jax.Array, like: Any) -> Any:
     leaves, tree = jax.tree.flatten(like)
     ends = itertools.accumulate(leaf.size for leaf in leaves)
-    return tree.unflatten(
+    parts = (
         vector[end - leaf.size : end].reshape(leaf.shape).astype(leaf.dtype)
         for leaf, end in zip(leaves, ends, strict=True)
     )
+    return jax.tree.unflatten(tree, parts)

@@ -15,6 +15,7 @@ from relutail.theory.particles import Population, WithError
 
 _DIRECTIONS = 64  # for the particles
 _TOO_UNSURE, _TOO_FOLDED = 0.03, 0.5
+_FINITE_RUN = 0.003  # so near lr_diverges, growth is too slow for a run of particles to see
 _TRUSTED_INDEX = 3.0  # near 2, the exact second moment corrects for batches that were not drawn
 
 _DIVERGES = (
@@ -85,7 +86,7 @@ class AtBatchSize:
         self._unsure = error / value
         # How far the small model may be off, for each e-fold of η away from α = 2.
         pool = math.sqrt(math.log2(2 * b) / self._walk.pool_size)
-        self._distortion = math.hypot(self._share / 2, own.lr / critical.lr - 1, pool)
+        self._distortion = math.hypot(min(2 * self._share, 1), own.lr / critical.lr - 1, pool)
         self._slowest, self._beta = unit * moment.curvatures.min(), moment.setting.momentum
         self._has_flat = bool(moment.bath) or len(moment.values) < size
 
@@ -93,7 +94,8 @@ class AtBatchSize:
         value, error = self._population.lr_where_growth_stops(0.0, self._critical)
         value = max(value, self._critical) if math.isfinite(value) else value
         return WithError(
-            value / self._scale, math.hypot(error, value * self._off(value)) / self._scale
+            value / self._scale,
+            math.hypot(error, value * self._off(value), _FINITE_RUN * value) / self._scale,
         )
 
     def at(self, lr: float) -> tuple[dict[str, Any], list[Note]]:
@@ -104,7 +106,7 @@ class AtBatchSize:
             is_sure = lyapunov.value > 2 * lyapunov.error
             return found, [*notes, Note(_DIVERGES if is_sure else _MAY_DIVERGE)]
         notes += [Note(_SLOW)] * self._has_flat
-        if self._share and own > self._critical:
+        if own > self._critical and (self._share or self._decays(lr) < 3):
             found = as_fields(lyapunov=max(lyapunov, self._slowest_decay(lr)))
         index, ceiling = self._population.index(own), self._rare.index(own)
         if isinstance(index, WithError) and index.value < max(1.15 * ceiling, _TRUSTED_INDEX):
@@ -121,11 +123,18 @@ class AtBatchSize:
         own = lr * self._scale
         if own > self._critical:
             return self._widened(self._population.lyapunov(own), self._shift(own, 0.0))
-        return self._slowest_decay(lr) if self._share else self._population.lyapunov(own)
+        if self._share:
+            return self._slowest_decay(lr)
+        found = self._population.lyapunov(own)
+        return self._widened(found, found.value / (2 + 2 * self._decays(lr) ** 2))
+
+    def _decays(self, lr: float) -> float:
+        """The slowest direction's e-folds in a run of particles, which needs several to settle."""
+        return lr * self._slowest * self._walk.steps / (1 - self._beta)
 
     def _slowest_decay(self, lr: float) -> WithError:
-        """Folding speeds up the slowest direction, which sets a negative exponent. Noise can slow
-        its decay to nothing, so the error is as large as the rate."""
+        """The slowest direction sets a negative exponent, though the particles may not see it.
+        Noise can slow its decay to nothing, so the error is as large as the rate."""
         roots = np.roots([1, lr * self._slowest - 1 - self._beta, self._beta])
         rate = -abs(math.log(abs(roots).max() or 1e-30))
         return WithError(rate, -rate)
@@ -138,15 +147,15 @@ class AtBatchSize:
 
     def _shift(self, lr: float, s: float) -> float:
         """What that error does to the growth."""
-        one, other = (self._population.growth(lr * f, s, True).rate for f in (1.03, 1 / 1.03))
-        return self._off(lr) * (one - other) / (2 * math.log(1.03))
+        here, there = (self._population.growth(lr * f, s, True).rate for f in (1, 1.03))
+        return self._off(lr) * (there - here) / math.log(1.03)
 
     def _with_model_error(self, index: WithError, lr: float) -> WithError:
-        """The same error, through the slope of the growth in s."""
-        s = index.value
-        one, other = (self._population.growth(lr, s + d, True).rate for d in (0.5, -min(0.5, s)))
-        slope = (one - other) / (0.5 + min(0.5, s))
-        return self._widened(index, min(abs(self._shift(lr, s)) / max(slope, 1e-12), s))
+        """The same error, through the growth's slope in s: past the root, clear of any kink."""
+        s = 1.15 * index.value
+        here, there = (self._population.growth(lr, s + d, True).rate for d in (0, 0.5))
+        shift = abs(self._shift(lr, s)) * 0.5 / max(there - here, 1e-12)
+        return self._widened(index, min(shift, index.value))
 
     @staticmethod
     def _widened(estimate: WithError, by: float) -> WithError:

@@ -49,12 +49,12 @@ def check_mean(products: Products, random: bool, rng: np.random.Generator) -> No
     first, second = rng.integers(model.examples, size=(2, TRIAL_BATCH), dtype=np.int32)
     tolerance = 0.003 + 8 * model.epsilon
 
-    def together(rows: np.ndarray, seed: int = 0) -> np.ndarray:
-        return np.float64(model.hessian_products(rows, vector[None], seed)[0])
+    def together(rows: np.ndarray) -> np.ndarray:
+        return model.hessian_products(rows, vector[None], 0)[0].astype(float)
 
     def apart(rows: np.ndarray) -> np.ndarray:
         size = products.chunk_size(model.examples)
-        return np.float64(sum(products.sums(rows, products.put(vector), size))) / len(rows)
+        return np.asarray(sum(products.sums(rows, products.put(vector), size)), float) / len(rows)
 
     try:
         if random:

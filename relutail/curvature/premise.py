@@ -63,11 +63,12 @@ def examine(
     modes = moment.modes[:, trusted].T.astype(products.dtype) @ directions
     curvatures = unit * moment.curvatures[trusted]
     vector = modes[-4:].sum(axis=0)
-    here = np.float64(products.batch(rows, vector).product)
+    here = products.batch(rows, vector).product.astype(float)
+    scale = max(float(np.linalg.norm(here)), unit)
 
     def change(shift: np.ndarray) -> float:
         there = products.batch(rows, vector, shift.astype(products.dtype) @ modes).product
-        found = float(np.linalg.norm(there - here) / max(np.linalg.norm(here), unit))
+        found = float(np.linalg.norm(there - here) / scale)
         return found if math.isfinite(found) else math.inf
 
     slope = modes @ (spectrum.gradient + unit * moment.setting.decay * weights)
@@ -87,7 +88,7 @@ def examine(
         nudge = _NUDGE * (np.linalg.norm(weights) or 1)
         one, other = (products.batch(rows, None, s * nudge * vector).gradient for s in (1, -1))
         missed = modes @ ((one - other) / (2 * nudge) - here)
-        mismatch = float(np.linalg.norm(missed) / max(np.linalg.norm(here), unit))
+        mismatch = float(np.linalg.norm(missed) / scale)
     return Premise(float(drop), change(step), reach, mismatch)
 
 

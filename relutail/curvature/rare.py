@@ -18,7 +18,7 @@ class RareBatches:
     def __init__(self, moment: SecondMoment, b: int) -> None:
         inside, count, beta = (
             moment.projected.inside,
-            moment.projected.count,
+            moment.projected.examples,
             moment.setting.momentum,
         )
         sharpest = inside[np.argsort(np.einsum("nab,nab->n", inside, inside))[-_SHARPEST:]]

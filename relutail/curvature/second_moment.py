@@ -59,7 +59,7 @@ class SecondMoment:
     def noise(self, shape: np.ndarray) -> np.ndarray:
         """N(Σ), on the modes."""
         raw, frames, cores = (
-            np.float32(self.modes @ shape @ self.modes.T),
+            (self.modes @ shape @ self.modes.T).astype(np.float32),
             self._frames,
             self._cores,
         )
@@ -73,7 +73,7 @@ class SecondMoment:
                 inner = (left.reshape(-1, r) @ raw).reshape(left.shape) @ left.swapaxes(1, 2)
                 right = core @ inner @ core @ left
             total += left.reshape(-1, r).T @ right.reshape(-1, r)
-        mean = self.modes.T @ total @ self.modes / self.projected.count
+        mean = self.modes.T @ total @ self.modes / self.projected.examples
         return (mean + mean.T) / 2 - np.outer(self.values, self.values) * shape
 
     def critical(self, b: int, probes: slice | None = None) -> Critical:

@@ -74,7 +74,7 @@ def batch_sharpness(
     mean = error = math.nan
     for _ in range(int(np.clip(budget // max(b, _SMALLEST_COST), _FEWEST_BATCHES, _MOST_BATCHES))):
         batch = rng.choice(rows, b)
-        gradient = np.float64(products.batch(batch, None).gradient + pull)
+        gradient = (products.batch(batch, None).gradient + pull).astype(float)
         if length := np.linalg.norm(gradient):
             direction = gradient / length
             found.append(direction @ products.batch(batch, direction).product)

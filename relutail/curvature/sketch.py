@@ -18,17 +18,17 @@ class Projected(NamedTuple):
     inside: np.ndarray  # V Hᵢ Vᵀ: (examples, directions, directions)
     across: np.ndarray  # ω Q Hᵢ Vᵀ: (examples, probes, directions)
     outside: np.ndarray  # ω Q Hᵢ Q ωᵀ: (examples, probes, probes)
-    count: int  # of all examples; those that are not listed have no curvature
+    examples: int  # all of them; those that are not listed have no curvature
 
     def mean(self, each: np.ndarray) -> np.ndarray:
-        return each.sum(axis=0, dtype=np.float64) / self.count
+        return each.sum(axis=0, dtype=np.float64) / self.examples
 
     def on_probes(self, part: slice) -> "Projected":
         return self._replace(across=self.across[:, part], outside=self.outside[:, part, part])
 
     @classmethod
-    def exactly(cls, inside: np.ndarray, count: int) -> "Projected":
-        return cls(inside, inside[:, :0], inside[:, :0, :0], count)
+    def exactly(cls, inside: np.ndarray, examples: int) -> "Projected":
+        return cls(inside, inside[:, :0], inside[:, :0, :0], examples)
 
 
 class Sketch:
@@ -113,11 +113,11 @@ class Sketch:
         ranked = sizes[order]
         added = ranked * np.cumsum(ranked) - np.cumsum(ranked**2)
         level = ranked[added <= _ADDED_NOISE * (sizes @ sizes)][-1]
-        chances = np.minimum(ranked / level, 1) if level else np.float64(ranked > 0)
+        chances = np.minimum(ranked / level, 1) if level else np.sign(ranked)
         if chances.mean() > 0.7:
             return
         drawn = np.diff(np.floor(np.cumsum(chances) + rng.random()), prepend=0) > 0
-        kept, self._scales = order[drawn], np.float32(1 / chances[drawn])
+        kept, self._scales = order[drawn], (1 / chances[drawn]).astype(np.float32)
         self._rows, self._table = self._rows[kept], self._table[kept] * self._scales[:, None, None]
         self.is_thinned = bool((self._scales > 1).any())
 

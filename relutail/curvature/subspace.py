@@ -65,7 +65,8 @@ def grown(
     """From a sketch that has its probes, and H's `leading` eigenvectors."""
     first = min(_FIRST, most // 2)
     sketch.add(_new_directions(leading[: first // 2], sketch.directions, first))
-    wanted, earlier = first, {}
+    wanted = first
+    earlier: dict[int, float] = {}
     while True:
         moment = SecondMoment(sketch.projected(), setting)
         criticals = {b: moment.critical(b) for b in sizes}

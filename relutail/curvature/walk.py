@@ -9,8 +9,9 @@ import math
 
 import numpy as np
 
+from relutail.curvature.pool import Pool
 from relutail.curvature.second_moment import Critical, SecondMoment, square_root
-from relutail.theory.particles import TIME_BATCHES
+from relutail.theory.particles import TIME_BATCHES, Moved
 
 _POOL_NUMBERS = 2**24
 _WORK = 2**15  # particles × directions
@@ -23,8 +24,8 @@ class CurvatureWalk:
     ) -> None:
         self._beta, self._curvatures = moment.setting.momentum, moment.curvatures
         rng, r = np.random.default_rng([seed, b]), len(moment.values)
-        self._pool = _batch_hessians(moment, b, int(effort * _POOL_NUMBERS), rng)
-        self.pool_size = len(self._pool)
+        self._pool = Pool(moment, b, int(effort * _POOL_NUMBERS), rng)
+        self.pool_size = self._pool.size
         # Reading a matrix costs more than using it, so in many directions particles share one.
         self._sharing = 1 if r <= 16 else 4
         self.particles = 40 * int(np.clip(effort * _WORK / r, 640, 4096 * effort) // 40)
@@ -42,29 +43,26 @@ class CurvatureWalk:
         self.burn_in = int(steps / 5)
         self.steps = self.burn_in + TIME_BATCHES * math.ceil(0.8 * steps / TIME_BATCHES)
         self.settled = self.steps >= 2 * memory
-        self._offsets = rng.integers(self.pool_size, size=self.steps)
+        self._offsets = rng.integers(2**62, size=self.steps).tolist()
         self._shuffles: dict[int, np.ndarray] = {}
         self._turn = 0
 
     def start(self, rng: np.random.Generator, lr: float, s: float, count: int) -> np.ndarray:
+        self._pool.aim(lr, s)
         normal = rng.standard_normal((count, len(self._curvatures)))
         # The slowest directions hold the Lyapunov exponent until the noise overcomes them.
-        slowest = normal * (self._curvatures.min() / self._curvatures).clip(1e-3)
+        slowest = normal * ((self._curvatures.min() / self._curvatures) ** 8).clip(1e-3)
         critical = normal @ self._spread / np.linalg.norm(self._spread) + 1e-3 * slowest
         error = critical if s or lr > self._critical_lr else slowest
         state = np.hstack([error, 0 * error]) if self._beta else error
         return state / np.sqrt(_form(state, self._norm))[:, None]
 
-    def step(
-        self, state: np.ndarray, lr: float, step: int
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def step(self, state: np.ndarray, lr: float, step: int) -> Moved:
         count, r, self._turn = len(state), len(self._curvatures), step
         expected = _form(state, self._expected_square(lr))
-        error, groups = state[:, :r], count // self._sharing
-        hessians = self._pool[self._offsets[step] : self._offsets[step] + groups]
-        if len(hessians) < groups:  # wrap round, or the ends of the pool would be drawn less often
-            hessians = np.concatenate([hessians, self._pool[: groups - len(hessians)]])
-        pulled = error.astype(np.float32).reshape(groups, -1, r) @ hessians
+        error = state[:, :r]
+        groups = error.astype(np.float32).reshape(-1, self._sharing, r)
+        pulled, odds = self._pool.times(groups, self._offsets[step])
         move = np.multiply(pulled.reshape(count, r), lr, dtype=np.float64)
         if self._beta:
             move += self._beta * state[:, r:]
@@ -72,7 +70,7 @@ class CurvatureWalk:
         square = _form(moved, self._norm)
         if (wiped := square < 1e-60).any():  # a step that lands on the minimum leaves no direction
             moved[wiped], square[wiped] = 1e-30 * state[wiped], 1e-60
-        return moved, square, expected
+        return Moved(moved, square, expected, 1.0 if odds is None else odds.repeat(self._sharing))
 
     def select(self, state: np.ndarray, chosen: np.ndarray, scale: np.ndarray) -> np.ndarray:
         """Shuffled, so that particles do not go on sharing their batches."""
@@ -110,32 +108,6 @@ class CurvatureWalk:
             self._expected = {lr: mean.T @ self._norm @ mean}
             self._expected[lr][:r, :r] += lr**2 * self._noise
         return self._expected[lr]
-
-
-def _batch_hessians(
-    moment: SecondMoment, b: int, numbers: int, rng: np.random.Generator
-) -> np.ndarray:
-    """A pool of batches' Hessians on the modes, in which every example occurs equally often.
-
-    Adding a pool to a shuffled copy of itself doubles its batch size, so the cost is log b.
-    """
-    (inside, _, _, count), modes = moment.projected, np.float32(moment.modes)
-    r = modes.shape[1]
-    singles = np.zeros((len(inside) + 1, r, r), np.float32)  # the last is for those not listed
-    singles[:-1] = modes.T @ (inside @ modes)
-    singles += np.diag(moment.curvatures - moment.values).astype(np.float32)
-    size = count * math.ceil(np.clip(numbers / r**2, 2048 if r > 16 else 16384, 2**18) / count)
-
-    def drawn() -> np.ndarray:
-        return singles[np.minimum(rng.permutation(size) % count, len(inside))]
-
-    pool = drawn()
-    for bit in f"{b:b}"[1:]:
-        pool += pool[rng.permutation(size)]
-        if bit == "1":
-            pool += drawn()
-    pool /= b
-    return pool
 
 
 def _form(state: np.ndarray, matrix: np.ndarray) -> np.ndarray:

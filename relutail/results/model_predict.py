@@ -154,7 +154,8 @@ def _draw_index(rows: list[Row], ax: "Axes") -> None:
         line = np.array(sorted(point for point in found + ends if math.isfinite(point[0])))
         ax.plot(*line.T[:2], color=colour, label=f"b = {b:,}")
         if found:
-            ax.errorbar(*np.array(found).T, fmt="o", color=colour, markersize=3)
+            x, y, errors = np.array(found).T
+            ax.errorbar(x, y, errors, fmt="o", color=colour, markersize=3)
         bounds = [r["alpha_above"] for r in own]
         ax.plot([r["lr"] for r in own], bounds, "^", color=colour, markersize=4, fillstyle="none")
     if any(math.isfinite(row["alpha_above"]) for row in rows):

@@ -6,7 +6,7 @@ import numpy as np
 
 from relutail.gate.options import Cell
 from relutail.theory.batches import Batches, GaussianBatches, SampledBatches, gated_by_label
-from relutail.theory.particles import TIME_BATCHES
+from relutail.theory.particles import TIME_BATCHES, Moved
 
 # The slow part q = e − v β / (1 − β) of the error, and the velocity v: (coordinates, particles).
 State = tuple[np.ndarray, np.ndarray]
@@ -26,9 +26,7 @@ class GateWalk:
     def start(self, rng: np.random.Generator, lr: float, s: float, count: int) -> State:
         return self._first(rng, lr, count), np.zeros((self.batches.coordinates, count))
 
-    def step(
-        self, state: State, lr: float, step: int
-    ) -> tuple[State, np.ndarray, np.ndarray | None]:
+    def step(self, state: State, lr: float, step: int) -> Moved:
         (slow, velocity), beta = state, self.cell.momentum
         # At ηL = 1 exactly, a batch with no open gate would leave a particle with no direction.
         decay = self.cell.weight_decay * (1 + 1e-12 * (lr * self.cell.weight_decay == 1))
@@ -38,7 +36,7 @@ class GateWalk:
         gradient = gradient + decay * error if decay else gradient
         slow = slow - lr / (1 - beta) * gradient
         velocity = beta * velocity + lr * gradient if beta else velocity
-        return (slow, velocity), _dots(slow, slow) + _dots(velocity, velocity), expected
+        return Moved((slow, velocity), _dots(slow, slow) + _dots(velocity, velocity), expected)
 
     def select(self, state: State, chosen: np.ndarray, scale: np.ndarray) -> State:
         slow, velocity = state

@@ -29,8 +29,15 @@ class Growth(NamedTuple):
     reliable: bool
 
 
+class Moved(NamedTuple):
+    state: Any
+    square: np.ndarray  # each particle's ‖Az‖²
+    expected: np.ndarray | None  # its expectation, where that is known
+    odds: np.ndarray | float = 1.0  # if s > 0, A may be drawn with a bias, which this undoes
+
+
 class Walk(Protocol):
-    """A random linear recursion on many particles. Step t draws the same for every s and η."""
+    """A random linear recursion on many particles."""
 
     burn_in: int
     steps: int  # the burn-in, and then a multiple of TIME_BATCHES
@@ -39,8 +46,7 @@ class Walk(Protocol):
     def start(self, rng: np.random.Generator, lr: float, s: float, count: int) -> Any:
         """The state of `count` particles of unit norm."""
 
-    def step(self, state: Any, lr: float, step: int) -> tuple[Any, np.ndarray, np.ndarray | None]:
-        """The next state; each particle's ‖Az‖²; and its expectation, where that is known."""
+    def step(self, state: Any, lr: float, step: int) -> Moved: ...
 
     def select(self, state: Any, chosen: np.ndarray, scale: np.ndarray) -> Any:
         """The chosen particles, each times its scale."""
@@ -101,13 +107,13 @@ class Population:
         state = walk.start(rng, lr, s, count)
         logs, surprise, concentration = np.zeros((3, walk.steps))
         for step in range(walk.steps):
-            state, square, expected = walk.step(state, lr, step)
-            surprise[step] = 0 if expected is None else (square - expected).mean()
+            state, square, expected, odds = walk.step(state, lr, step)
+            surprise[step] = 0 if expected is None else (odds * square - expected).mean()
             chosen = np.arange(count)
             if s == 0:
                 logs[step] = np.log(square).mean() / 2
             else:
-                weight = square ** (s / 2)
+                weight = odds * square ** (s / 2)
                 logs[step] = math.log(weight.mean()) / s
                 concentration[step] = weight @ weight / weight.sum() ** 2
                 chosen = _resample(weight, rng)

@@ -119,15 +119,20 @@ def test_a_network_with_flat_directions(directions):
     assert edge.directions <= (directions or 90)
     assert_near(edge, "lr_infinite_variance", lr, 0.03)
     assert edge.lr_infinite_variance == pytest.approx(lr, rel=0.03)
-    assert edge.alpha == pytest.approx(2, rel=0.1)
+    # Held to 48 directions of the 80, it must own to its error; left alone, it must be right.
+    assert_near(edge, "alpha", 2, 0.5 if directions else 0.025)
     assert not any("Warning" in note for note in edge.notes)
     below, above = exact.lyapunovs(problem.factors, edge.lr_diverges * np.array([0.97, 1.03]), 2)
     assert below[0] < 3 * below[1] and above[0] > 3 * above[1]
 
 
 @pytest.mark.slow
-def test_the_index_where_the_fourth_moment_ends():
-    problem = problems.least_squares(*features(100, 6, seed=2))
+@pytest.mark.parametrize("outlier", [False, True])
+def test_the_index_where_the_fourth_moment_ends(outlier):
+    """With an outlier, runs of that one example set the index."""
+    x, y = features(1000 if outlier else 100, 6, seed=2)
+    x[0, -1] += 12 * outlier
+    problem = problems.least_squares(x, y)
     lr = exact.lr_infinite_fourth_moment(problem.factors)
     assert_near(relutail.model.predict(*problem[:3], lr=lr, b=1), "alpha", 4, 0.025)
 
