@@ -86,9 +86,13 @@ class AtBatchSize:
         self._unsure = error / value
         # How far the small model may be off, for each e-fold of η away from α = 2.
         pool = math.sqrt(math.log2(2 * b) / self._walk.pool_size)
-        self._distortion = math.hypot(min(2 * self._share, 1), own.lr / critical.lr - 1, pool)
+        self._distortion = math.hypot(min(4 * self._share, 1), own.lr / critical.lr - 1, pool)
         self._slowest, self._beta = unit * moment.curvatures.min(), moment.setting.momentum
         self._has_flat = bool(moment.bath) or len(moment.values) < size
+        self._misses_slowest = bool(self._share)
+        if self._has_flat and moment.setting.decay:  # which then damps the flat directions too
+            self._slowest = min(self._slowest, unit * moment.setting.decay)
+            self._has_flat, self._misses_slowest = False, True
 
     def lr_diverges(self) -> WithError:
         value, error = self._population.lr_where_growth_stops(0.0, self._critical)
@@ -106,7 +110,7 @@ class AtBatchSize:
             is_sure = lyapunov.value > 2 * lyapunov.error
             return found, [*notes, Note(_DIVERGES if is_sure else _MAY_DIVERGE)]
         notes += [Note(_SLOW)] * self._has_flat
-        if own > self._critical and (self._share or self._decays(lr) < 3):
+        if own > self._critical and (self._misses_slowest or self._decays(lr) < 3):
             found = as_fields(lyapunov=max(lyapunov, self._slowest_decay(lr)))
         index, ceiling = self._population.index(own), self._rare.index(own)
         if isinstance(index, WithError) and index.value < max(1.15 * ceiling, _TRUSTED_INDEX):
@@ -123,10 +127,11 @@ class AtBatchSize:
         own = lr * self._scale
         if own > self._critical:
             return self._widened(self._population.lyapunov(own), self._shift(own, 0.0))
-        if self._share:
+        if self._misses_slowest:
             return self._slowest_decay(lr)
         found = self._population.lyapunov(own)
-        return self._widened(found, found.value / (2 + 2 * self._decays(lr) ** 2))
+        noise = max((own / self._critical) ** 8, 0.1)  # which moves the rate only near α = 2
+        return self._widened(found, noise * found.value / (2 + 2 * self._decays(lr) ** 2))
 
     def _decays(self, lr: float) -> float:
         """The slowest direction's e-folds in a run of particles, which needs several to settle."""

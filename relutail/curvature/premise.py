@@ -13,7 +13,7 @@ from relutail.notes import Note
 
 _CHANGED = 0.3  # the relative change in curvature that ends the quadratic model
 _MISMATCHED = 0.15
-_NUDGE = 1e-4  # of the weights' norm
+_NUDGE = 1e-4  # of the weights' norm, or of a step of SGD
 _NOISE_BATCH, _NOISE_BATCHES = 32, 16
 _TRUSTED = 0.01  # of the sharpness: a Newton step is taken only where curvature is above this
 
@@ -85,7 +85,7 @@ def examine(
 
     mismatch = 0.0
     if products.model.epsilon < 1e-6:  # in coarser floats a difference is round-off
-        nudge = _NUDGE * (np.linalg.norm(weights) or 1)
+        nudge = _NUDGE * (np.linalg.norm(weights) + np.linalg.norm(slopes) / unit or 1)
         one, other = (products.batch(rows, None, s * nudge * vector).gradient for s in (1, -1))
         missed = modes @ ((one - other) / (2 * nudge) - here)
         mismatch = float(np.linalg.norm(missed) / scale)

@@ -101,6 +101,9 @@ class SecondMoment:
         start = np.append(np.eye(r), [bath.size**0.5] if bath else []) / weights
         if len(start) <= 16:
             values, vectors = np.linalg.eigh([apply(unit) for unit in np.eye(len(start))])
+            # Of several that tie, take the one nearest the identity, as Lanczos's method does.
+            tied = vectors[:, values >= (1 - 1e-6) * values[-1]]
+            vectors = tied @ tied.T @ start[:, None]
         else:
             operator = scipy.sparse.linalg.LinearOperator((len(start),) * 2, apply, dtype=float)
             values, vectors = scipy.sparse.linalg.eigsh(

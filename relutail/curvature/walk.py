@@ -31,10 +31,12 @@ class CurvatureWalk:
         self.particles = 40 * int(np.clip(effort * _WORK / r, 640, 4096 * effort) // 40)
 
         self._spread, self._critical_lr = square_root(critical.shape), critical.lr
-        self._norm = self._critical_norm(moment, critical)
-        kick = np.kron([[-1], [1]], np.eye(r)) if self._beta else np.eye(r)
-        self._noise = moment.noise(kick.T @ self._norm @ kick) / b
-        self._expected: dict[float, np.ndarray] = {}
+        root = square_root(moment.noise(critical.shape))
+        # With a little of H, so that no direction has norm 0.
+        self._source = root.T @ root / max(np.square(root).sum(), 1e-300)
+        self._source += np.diag(0.02 * self._curvatures / self._curvatures.sum())
+        self._moment, self._b = moment, b
+        self._normed_at = math.nan
 
         energy = critical.shape.diagonal().clip(0) * self._curvatures
         rates = 2 * critical.lr * self._curvatures / (1 - self._beta)
@@ -49,6 +51,13 @@ class CurvatureWalk:
 
     def start(self, rng: np.random.Generator, lr: float, s: float, count: int) -> np.ndarray:
         self._pool.aim(lr, s)
+        if self._normed_at != (stable := min(lr, self._critical_lr)):
+            (self._norm, self._noise), self._normed_at = self._norm_and_noise(stable), stable
+        self._expected, noise = None, self._noise
+        if noise is not None:
+            mean = self._mean_step(lr)
+            self._expected = mean.T @ self._norm @ mean
+            self._expected[: len(noise), : len(noise)] += lr**2 * noise
         normal = rng.standard_normal((count, len(self._curvatures)))
         # The slowest directions hold the Lyapunov exponent until the noise overcomes them.
         slowest = normal * ((self._curvatures.min() / self._curvatures) ** 8).clip(1e-3)
@@ -59,7 +68,7 @@ class CurvatureWalk:
 
     def step(self, state: np.ndarray, lr: float, step: int) -> Moved:
         count, r, self._turn = len(state), len(self._curvatures), step
-        expected = _form(state, self._expected_square(lr))
+        expected = None if self._expected is None else _form(state, self._expected)
         error = state[:, :r]
         groups = error.astype(np.float32).reshape(-1, self._sharing, r)
         pulled, odds = self._pool.times(groups, self._offsets[step])
@@ -88,26 +97,22 @@ class CurvatureWalk:
             return one - pull
         return np.block([[one - pull, -self._beta * one], [pull, self._beta * one]])
 
-    def _critical_norm(self, moment: SecondMoment, critical: Critical) -> np.ndarray:
-        """W = Σₜ (Āᵗ)ᵀ N(Σ) Āᵗ, with a little of H so that no direction has norm 0."""
-        r, root = len(self._curvatures), square_root(moment.noise(critical.shape))
-        source = root.T @ root / max(np.square(root).sum(), 1e-300)
-        source += np.diag(0.02 * self._curvatures / self._curvatures.sum())
-        full_batch = 2 * (1 + self._beta) / self._curvatures.max()
-        power = self._mean_step(min(critical.lr, 0.999 * full_batch))
+    def _norm_and_noise(self, lr: float) -> tuple[np.ndarray, np.ndarray | None]:
+        """W = Σₜ (Āᵗ)ᵀ N(Σ) Āᵗ; and what the batches' noise adds to E ‖Az‖², for η = 1."""
+        r, full_batch = len(self._curvatures), 2 * (1 + self._beta) / self._curvatures.max()
+        power = self._mean_step(min(lr, 0.999 * full_batch))
         norm = np.zeros_like(power)
-        norm[:r, :r] = source
+        norm[:r, :r] = self._source
         for _ in range(32):
             norm, power = norm + power.T @ norm @ power, power @ power
             power[abs(power) < 1e-100] = 0
-        return norm / norm.trace() + 1e-9 * np.eye(len(norm))
-
-    def _expected_square(self, lr: float) -> np.ndarray:
-        if lr not in self._expected:
-            mean, r = self._mean_step(lr), len(self._curvatures)
-            self._expected = {lr: mean.T @ self._norm @ mean}
-            self._expected[lr][:r, :r] += lr**2 * self._noise
-        return self._expected[lr]
+        norm = norm / norm.trace() + 1e-9 * np.eye(len(norm))
+        kick = np.kron([[-1], [1]], np.eye(r)) if self._beta else np.eye(r)
+        kicked = kick.T @ norm @ kick
+        noise = self._moment.noise(kicked) / self._b
+        # With next to no noise, a step would differ from its expectation by round-off alone.
+        is_noisy = noise.trace() > 1e-6 * kicked.diagonal() @ self._curvatures**2
+        return norm, noise if is_noisy else None
 
 
 def _form(state: np.ndarray, matrix: np.ndarray) -> np.ndarray:

@@ -59,9 +59,10 @@ class Population:
     """
 
     def __init__(self, walk: Walk, seed: int, kinked: bool = False) -> None:
-        self.walk, self._seed, self._kinked = walk, seed, kinked
+        self._kinked = kinked
         self._root = _bracketed_root if kinked else _root
-        self.growth = cache(self._growth)
+        # Not of a method, which would keep the walk's large arrays alive in a cycle.
+        self.growth = cache(partial(_growth, walk, seed))
 
     def lyapunov(self, lr: float) -> WithError:
         return WithError(*self.growth(lr, 0.0, False)[:2])
@@ -100,31 +101,31 @@ class Population:
                 return self._root(growth, low, 2 * low, 0.05)[0]
         return WithError(math.nan, math.nan)
 
-    def _growth(self, lr: float, s: float, pilot: bool) -> Growth:
-        walk = self.walk
-        count = max(64, walk.particles // 10) if pilot else walk.particles
-        rng = np.random.default_rng(self._seed)
-        state = walk.start(rng, lr, s, count)
-        logs, surprise, concentration = np.zeros((3, walk.steps))
-        for step in range(walk.steps):
-            state, square, expected, odds = walk.step(state, lr, step)
-            surprise[step] = 0 if expected is None else (odds * square - expected).mean()
-            chosen = np.arange(count)
-            if s == 0:
-                logs[step] = np.log(square).mean() / 2
-            else:
-                weight = odds * square ** (s / 2)
-                logs[step] = math.log(weight.mean()) / s
-                concentration[step] = weight @ weight / weight.sum() ** 2
-                chosen = _resample(weight, rng)
-            state = walk.select(state, chosen, square[chosen] ** -0.5)
 
-        logs, surprise = logs[walk.burn_in :], surprise[walk.burn_in :]
-        if surprise.any():  # a control variate: its mean is 0, and at large d it is all the noise
-            logs = logs - surprise * np.cov(logs, surprise)[0, 1] / surprise.var(ddof=1)
-        means = logs.reshape(TIME_BATCHES, -1).mean(axis=1)
-        reliable = bool(concentration.mean() - 1 / count < _MOST_CONCENTRATION)
-        return Growth(means.mean(), means.std(ddof=1) / math.sqrt(TIME_BATCHES), reliable)
+def _growth(walk: Walk, seed: int, lr: float, s: float, pilot: bool) -> Growth:
+    count = max(64, walk.particles // 10) if pilot else walk.particles
+    rng = np.random.default_rng(seed)
+    state = walk.start(rng, lr, s, count)
+    logs, surprise, concentration = np.zeros((3, walk.steps))
+    for step in range(walk.steps):
+        state, square, expected, odds = walk.step(state, lr, step)
+        surprise[step] = 0 if expected is None else (odds * square - expected).mean()
+        chosen = np.arange(count)
+        if s == 0:
+            logs[step] = np.log(square).mean() / 2
+        else:
+            weight = odds * square ** (s / 2)
+            logs[step] = math.log(weight.mean()) / s
+            concentration[step] = weight @ weight / weight.sum() ** 2
+            chosen = _resample(weight, rng)
+        state = walk.select(state, chosen, square[chosen] ** -0.5)
+
+    logs, surprise = logs[walk.burn_in :], surprise[walk.burn_in :]
+    if surprise.var():  # a control variate: its mean is 0, and at large d it is all the noise
+        logs = logs - surprise * np.cov(logs, surprise)[0, 1] / surprise.var(ddof=1)
+    means = logs.reshape(TIME_BATCHES, -1).mean(axis=1)
+    reliable = bool(concentration.mean() - 1 / count < _MOST_CONCENTRATION)
+    return Growth(means.mean(), means.std(ddof=1) / math.sqrt(TIME_BATCHES), reliable)
 
 
 def _root(

@@ -55,6 +55,20 @@ def test_one_parameter_has_every_figure_in_closed_form():
     assert relutail.table(edge).alpha.item() == edge.alpha
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("examples", [1, 20])
+def test_with_additive_noise_alone_the_limit_is_that_of_full_batches(examples):
+    def loss(w, x):
+        return ((w - x) ** 2).sum(axis=1).mean() / 2
+
+    x = np.float32(features(examples, 4)[0])
+    edge = relutail.model.predict(loss, x.mean(axis=0), x, lr=2.5, b=4, momentum=0.9)
+    assert edge.alpha_above == 10
+    assert_near(edge, "lyapunov", np.log(0.9) / 2, 0.2)
+    assert_near(edge, "lr_infinite_variance", 3.8)
+    assert_near(edge, "lr_diverges", 3.8)
+
+
 @pytest.fixture(scope="module")
 def diagram():
     problem = problems.least_squares(*features(60, 3))
