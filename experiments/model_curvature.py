@@ -140,7 +140,7 @@ def against_curvlinops(args) -> None:
         hessian = HessianLinearOperator(
             model,
             torch.nn.CrossEntropyLoss(),
-            dict(model.named_parameters()),
+            list(model.parameters()),
             batches,
             check_deterministic=False,
         )
@@ -156,7 +156,7 @@ def against_curvlinops(args) -> None:
         "ours, PyTorch": partial(ours, in_torch),
         "ours, JAX": partial(ours, in_jax),
     }
-    truth = theirs(1e-6)
+    truth = theirs(1e-4)
     runs = [{name: timed(call) for name, call in calls.items()} for _ in range(3)]
     times = {name: statistics.median(run[name][1] for run in runs) for name in calls}
     heading("", "sharpness", "off by", "first call", "median of 3", "times as fast")
@@ -169,7 +169,7 @@ def against_curvlinops(args) -> None:
 def phase_diagram(args) -> None:
     problem = problems.lenet(*images(args, 2000))
     problem = problems.torch_lenet(problem) if args.torch else problem
-    grid = {"lr": np.geomspace(0.005, 0.64, 8), "b": [4, 16, 64, 256], "seed": args.seed}
+    grid = {"lr": 0.0015 * 2.0 ** np.arange(9), "b": [4, 16, 64, 256], "seed": args.seed}
     found, seconds = timed(lambda: predict(*problem[:3], **grid))
     print(relutail.table(found).iloc[:, :16].to_string())
     print(*dict.fromkeys("\n".join(found.notes.values.ravel()).splitlines()), sep="\n")

@@ -16,6 +16,7 @@ from relutail.theory.particles import Population, WithError
 _DIRECTIONS = 64  # for the particles
 _TOO_UNSURE, _TOO_FOLDED = 0.03, 0.5
 _FINITE_RUN = 0.003  # so near lr_diverges, growth is too slow for a run of particles to see
+_FAR = 0.25  # in e-folds of η from α = 2: further off, the fast directions alone decide
 _TRUSTED_INDEX = 3.0  # near 2, the exact second moment corrects for batches that were not drawn
 
 _DIVERGES = (
@@ -146,9 +147,8 @@ class AtBatchSize:
 
     def _off(self, lr: float) -> float:
         """The relative error of a step size, beyond the particles' own."""
-        return math.hypot(
-            self._unsure, self._distortion * min(abs(math.log(lr / self._critical)), 1)
-        )
+        distance = min(abs(math.log(lr / self._critical)), _FAR)
+        return math.hypot(self._unsure, self._distortion * distance)
 
     def _shift(self, lr: float, s: float) -> float:
         """What that error does to the growth."""

@@ -113,15 +113,20 @@ def _proposals(
         for group in np.array_split(places, -(-len(places) // _KICKS_TO_A_VECTOR)):
             spread = rng.standard_normal(known.shape[1], np.float32) * np.float32(bath**0.5)
             along = np.float32(rng.standard_normal(len(root)) @ root) - known @ spread
-            found.append(sketch.kicks(group, spread + along @ known))
-        joined = np.concatenate(found)
-        return joined / (np.linalg.norm(joined, axis=1, keepdims=True) + 1e-30)
+            first = _unit(sketch.kicks(group, spread + along @ known))
+            # A second product brings out the sharpest part of what each example has outside.
+            found.append(sketch.kicks(group, _unit(first - first @ known.T @ known).sum(axis=0)))
+        return _unit(np.concatenate(found))
 
     order = np.argsort(-_leaks(moment.projected, root, bath))
     new = _new_directions(kicks(order[: -(-count // 2)]), known, count)
     images = sketch.images(root, (bath / probes) ** 0.5)
     known = np.concatenate([known, new])
     return np.concatenate([new, _new_directions(images, known, count - len(new))])
+
+
+def _unit(vectors: np.ndarray) -> np.ndarray:
+    return vectors / (np.linalg.norm(vectors, axis=1, keepdims=True) + 1e-30)
 
 
 def _leaks(projected: Projected, root: np.ndarray, bath: float) -> np.ndarray:

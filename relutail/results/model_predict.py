@@ -111,12 +111,11 @@ def _drawing(result: xr.Dataset) -> Drawing:
 
 def _draw_phases(rows: list[Row], momentum: float | None, ax: "Axes") -> None:
     each, (light, lost, *_, heavy) = list({row["b"]: row for row in rows}.values()), palette(6)
-    # The outer batch sizes' phases are drawn a little beyond them, to leave room for the labels.
-    sizes = [each[0]["b"] / 1.5, *(row["b"] for row in each), each[-1]["b"] * 1.5]
-    two, zero = (
-        [row[name] for row in (each[0], *each, each[-1])]
-        for name in ("lr_infinite_variance", "lr_diverges")
-    )
+    bottom, top = each[0]["b"] / 1.4, each[-1]["b"] * 1.4
+    sizes = [row["b"] for row in each]
+    if len(each) == 1:  # a band, since one batch size makes no line
+        each, sizes = each * 2, [sizes[0] / 1.1, sizes[0] * 1.1]
+    two, zero = ([row[name] for row in each] for name in ("lr_infinite_variance", "lr_diverges"))
     ax.plot(two, sizes, color=light, label="α = 2")
     ax.plot(zero, sizes, color=lost, linestyle="--", label="diverges")
     if momentum is not None:
@@ -125,7 +124,7 @@ def _draw_phases(rows: list[Row], momentum: float | None, ax: "Axes") -> None:
     ax.plot([row["lr"] for row in rows], [row["b"] for row in rows], ".", color=ink(), markersize=3)
     lrs = [row["lr"] for row in rows]
     left, right = ax.dataLim.x0 / 1.4, ax.dataLim.x1 * 1.4
-    ax.set(xlim=(left, right), ylim=(sizes[0], sizes[-1]))
+    ax.set(xlim=(left, right), ylim=(bottom, top))
     log_axis(ax, "x")
     log_axis(ax, "y")
     for start, end, colour, opacity in (
@@ -164,7 +163,7 @@ def _draw_index(rows: list[Row], ax: "Axes") -> None:
     log_axis(ax, "x")
     ax.set(xlabel="step size η", ylabel="tail index α", ylim=(0, None))
     ax.set_title("The tail index")
-    ax.legend(loc="upper center", bbox_to_anchor=(0.5, -0.18), ncols=4)
+    ax.legend(loc="upper center", bbox_to_anchor=(0.5, -0.18), ncols=3)
 
 
 KIND = Kind(
