@@ -134,7 +134,7 @@ def along_training(_, data_dir):
     data = x - x.mean(axis=0), labels
     losses = {
         "squared error": (one_hot_error, (0.02, 0.1, 0.3)),
-        "cross-entropy": (models.cross_entropy, (0.1, 0.5, 1.0)),
+        "cross-entropy": (models.cross_entropy, (0.1, 1.0)),
     }
     (figure, axes), rows = new_figure(1, 2, sharey=True), []
     for ax, (name, (loss, step_sizes)) in zip(axes, losses.items(), strict=True):
@@ -142,12 +142,13 @@ def along_training(_, data_dir):
             params, shares = models.mlp([49, 16, 10]), []
             for first, last in zip([0, *stops], stops, strict=False):
                 params = trained(loss, params, data, lr, b, first, last)
-                edge = relutail.model.predict(loss, params, data, lr=lr, b=b, directions=64)
+                edge = relutail.model.predict(loss, params, data, lr=lr, b=b, directions=128)
                 shares.append(lr / (edge.lr_infinite_variance or np.nan))
                 rows.append(
                     {"loss": name, "lr": lr, "step": last, "value": float(loss(params, data))}
                     | {"lr / lr2": shares[-1], "of full-batch limit": lr * edge.sharpness / 2}
-                    | {"notes": " | ".join(str(note)[:50] for note in edge.notes)}
+                    | {"error": (edge.lr_infinite_variance_error or np.nan) * shares[-1] ** 2 / lr}
+                    | {"warnings": " | ".join(n[9:45] for n in edge.notes if n[:8] == "Warning:")}
                 )
             ax.plot(stops, shares, "o-", label=f"η = {lr:g}")
         ax.axhline(1, color=GREY, linestyle=":", label="α = 2")
@@ -168,33 +169,42 @@ def real_tail(out, data_dir):
     for damping in np.geomspace(10, 1e-4, 200):  # Levenberg's method, to an exact fit
         slopes = np.asarray(jacobian(flat), float)
         flat -= slopes.T @ np.linalg.solve(slopes @ slopes.T + damping * np.eye(24), residual(flat))
-    predict = partial(relutail.model.predict, models.squared_error, as_layers(flat), data, b=b)
-    lr2 = float(f"{predict().lr_infinite_variance:.3g}")
-    print(f"largest residual {abs(residual(flat)).max():.1e}; α = 2 at η = {lr2}")
 
-    (figure, (left, right)), rows = new_figure(1, 2), []
-    for share, noise in (0.9, 1e-4), (1, 1e-4), (1, 1e-2):
+    def predict(flat=flat, **more):
+        return relutail.model.predict(models.squared_error, as_layers(flat), data, b=b, **more)
 
-        def loss(layers, batch, key, noise=noise):
+    def simulate(noise, **more):
+        def loss(layers, batch, key):
             y = batch[1] + noise * jax.random.normal(key, batch[1].shape)
             return models.squared_error(layers, (batch[0], y))
 
-        run = relutail.model.simulate(
-            loss, as_layers(flat), data, lr=share * lr2, b=b, far_tail=True, far_slots=128,
-            far_steps=12_000, out=out / f"real-tail-{share}-{noise}",
-        )  # fmt: skip
+        return relutail.model.simulate(loss, as_layers(flat), data, b=b, **more)
+
+    lr2 = float(f"{predict().lr_infinite_variance:.3g}")
+    print(f"largest residual {abs(residual(flat)).max():.1e}; α = 2 at η = {lr2}")
+    (figure, (left, right)), rows = new_figure(1, 2), []
+    for share, most_steps in (0.9, 12_000), (1, 36_000):
+        far = {"far_tail": True, "far_slots": 128, "far_steps": most_steps}
+        run = simulate(1e-4, lr=share * lr2, out=out / f"real-tail-{share}", **far)
         level, chance = run.survival_log10_level.values, run.survival_log10_probability.values
         slope = 2 * (np.interp(level - 0.5, level, chance, np.nan) - chance)
-        predicted = predict(lr=share * lr2).alpha
-        (line,) = left.plot(level, chance, label=f"η = {share:g} η₂, σ = {noise:g}")
-        right.plot(level - 0.25, slope, color=line.get_color())
+        middle, predicted = level - 0.25, predict(lr=share * lr2).alpha
+        (line,) = left.plot(level, chance, label=f"η = {share * lr2:.3g}")
+        right.plot(middle, slope, color=line.get_color())
         right.axhline(predicted, color=line.get_color(), linestyle=":")
-        local = {f"at 1e{at}": np.interp(at, level - 0.25, slope, np.nan) for at in (-2, -1, 0)}
+        places = -2.5, -2, -1.5, -1, -0.5, -0.25
         rows.append(
-            {"lr / lr2": share, "noise": noise, "predicted": predicted}
-            | local
+            {"lr / lr2": share, "predicted": predicted}
+            | {f"at 1e{at}": np.interp(at, middle, slope, np.nan, np.nan) for at in places}
             | fields(run, ["log10_gradient_norm", "verdict", *CUT_OFF])
         )
+    show(rows)
+
+    rows = []
+    for noise in 1e-4, 1e-2, 1e-1:  # has the noise moved the minimum that was predicted for?
+        run = simulate(noise, lr=lr2, replicas=4, steps=10_000, samples=True)
+        edges = [predict(flat + np.float32(moved), lr=lr2) for moved in run["last"].values[:3]]
+        rows += [{"noise": noise, "lr / lr2 after": lr2 / e.lr_infinite_variance} for e in edges]
     show(rows)
     left.set(xlabel="log10 x", ylabel="log10 P(‖gradient‖ > x)", title="A real network's tail")
     left.legend()

@@ -49,7 +49,7 @@ def real_features(data_dir):
 def exact(data_dir, only):
     print("data, examples × features, b, lr, exact α, measured α, gap, verdict")
     for name, (x, y) in real_features(data_dir).items():
-        for b, alpha in ((1, 2), (4, 2), (1, 4)) if only in (None, name) else ():
+        for b, alpha in ((1, 4), (1, 2), (4, 2)) if only in (None, name) else ():
             lr, start = models.exact_step_size(x, b, alpha), np.linalg.lstsq(x, y)[0]
             run = relutail.model.simulate(
                 models.least_squares, start, (x, y), lr=lr, b=b, far_tail=True, progress=False
@@ -61,7 +61,7 @@ def exact(data_dir, only):
 
 def gate(*_):
     print("cell, as, block-sum α, centred α, drift, log10 error")
-    for d, b in (10, 10), (100, 10), (100, 4):
+    for d, b in (10, 10), (100, 4):
         size = {"lr": 0.005, "b": b, "replicas": 625, "steps": 8000, "window": 1000}
         loss, params, sampler, centre = models.gate(d)
         with jax.enable_x64(True):  # the errors end at 1e-7, which is float32's round-off
@@ -74,7 +74,7 @@ def gate(*_):
 
     size = {"lr": 0.6, "b": 4, "far_tail": True, "progress": False}
     loss, params, sampler, centre = models.gate(10, 1.0, math.sqrt(special.chdtri(10, 0.5)))
-    own = relutail.model.simulate(loss, params, sampler, centre=centre, **size)
+    own = relutail.model.simulate(loss, params, sampler, centre=centre, probe=32, **size)
     theirs = relutail.simulate(task="noisy", d=10, **size)
     print(f"noisy, d = 10, b = 4, lr = 0.6: theory {float(theirs.alpha_theory):.3f}",
           f"model {interval(own, 'alpha_tail')}", f"gate {interval(theirs, 'alpha_tail')}",

@@ -24,7 +24,8 @@ class Climb:
 
     `start` holds any number of the chain's states, best near its stationary law. The climb takes
     about `most_steps` at most, in each of `ENSEMBLES` × `slots` slots. It calls a tail a power law
-    only after following it for eight decades, and past the level `beyond`.
+    only after following it for eight decades, and past the level `beyond`. Windows overlap by
+    `leap` where they can: give it if rare steps may rise much further than the usual ones.
     """
 
     def __init__(
@@ -36,10 +37,11 @@ class Climb:
         seed: int = 0,
         most_steps: int = 500_000,
         beyond: float = -math.inf,
+        leap: float = 0.0,
         slots: int = SLOTS,
         snapshot: Snapshot | None = None,
     ) -> None:
-        self._seed, self._most_steps, self._beyond = seed, most_steps, beyond
+        self._seed, self._most_steps, self._beyond, self._leap = seed, most_steps, beyond, leap
         self._population, self.ladder = Population(chain, data, start, slots), Ladder()
         if snapshot is not None:
             self._population.restore(snapshot)
@@ -71,7 +73,8 @@ class Climb:
         if tally.overflowed.any():
             ladder.end = End.OVERFLOWED
             return
-        steer(ladder, tally.log_mass, float(tally.square_rise.mean()), tally.level, self._beyond)
+        square_rise = float(tally.square_rise.mean())
+        steer(ladder, tally.log_mass, square_rise, tally.level, self._beyond, self._leap)
         if not ladder.end and ladder.steps >= self._most_steps:
             ladder.end = End.OUT_OF_STEPS
         if ladder.end:

@@ -29,7 +29,12 @@ _MISMATCH_SCORE, _MISMATCH_NATS = 4.0, 0.5
 
 
 def steer(
-    ladder: Ladder, log_mass: np.ndarray, square_rise: float, level: np.ndarray, beyond: float
+    ladder: Ladder,
+    log_mass: np.ndarray,
+    square_rise: float,
+    level: np.ndarray,
+    beyond: float,
+    leap: float = 0.0,
 ) -> None:
     """Take in a stretch. A new `ladder.window` has no tallies."""
     if ladder.window == PLAIN:
@@ -50,7 +55,7 @@ def steer(
     if count == 4 and ladder.refits < _MOST_REFITS:
         _narrow_if_steep(ladder, step_rise)
     elif count >= burn_in + 2 * half:
-        _conclude(ladder, half, square_rise, step_rise)
+        _conclude(ladder, half, square_rise, step_rise, leap)
 
 
 def _after_plain_steps(ladder: Ladder, level: np.ndarray, beyond: float) -> None:
@@ -90,7 +95,7 @@ def _narrow_if_steep(ladder: Ladder, step_rise: float) -> None:
         _refit(ladder, fitted(window.low, window.floor, width, ladder.slope, step_rise))
 
 
-def _conclude(ladder: Ladder, half: int, square_rise: float, step_rise: float) -> None:
+def _conclude(ladder: Ladder, half: int, square_rise: float, step_rise: float, leap: float) -> None:
     window, first = ladder.window, ladder.window.first_compared
     shares, halves = ladder.shares(2 * half, first), ladder.halves(half)
     bins = judging.readable_bins(shares, first)
@@ -125,7 +130,8 @@ def _conclude(ladder: Ladder, half: int, square_rise: float, step_rise: float) -
         elif reading.is_far_enough(ladder):
             ladder.end = End.FAR_ENOUGH
         else:
-            _move_up(ladder, shares, bins, min(overlap(square_rise), bins - 4), step_rise)
+            back = max(overlap(square_rise), min(round(leap / window.width), 5 * bins // 7))
+            _move_up(ladder, shares, bins, min(back, bins - 4), step_rise)
     ladder.moved = moved
 
 

@@ -22,6 +22,8 @@ from relutail.replicas import round_off
 from relutail.replicas.dynamics import Dynamics, Given, State, each, observe
 from relutail.replicas.training import Training
 
+_LEAP = 4.0  # e-folds: twice what one sharp example may raise the level by
+
 
 class ModelClimb(Climb):
     """It starts from where these `rows` of the plain replicas ended."""
@@ -39,6 +41,7 @@ class ModelClimb(Climb):
             seed=setup.run.seed,
             most_steps=setup.plan.far_steps,
             beyond=math.log(REACH_OF_OWN_CODE) if own_code else -math.inf,
+            leap=_LEAP if setup.plan.rare_examples else 0.0,
             slots=setup.plan.far_slots,
             snapshot=snapshot if snapshot and "climbing" in snapshot else None,
         )

@@ -32,6 +32,7 @@ class Plan(NamedTuple):
     loops: bool  # whether a call takes many steps: on a CPU, a convolution is slow in a loop
     records: np.ndarray  # the steps after which the probe is looked at, from 0 to the last
     stops: np.ndarray  # the steps at which a call ends
+    rare_examples: bool  # whether a batch seldom holds a given one
     far_slots: int
     far_steps: int
     far_work: float  # a guess, in plain replicas' steps. It serves only to show progress
@@ -68,7 +69,9 @@ def make_plan(
     work = min(steps, _USUAL_FAR_STEPS) * slots * slot_bytes / step_bytes
     _check_memory(run, state, max(step_bytes, look_bytes), ENSEMBLES * slots)
     loops = devices.on_accelerator() or not convolves
-    return Plan(widest, width, loops, records, stops[stops > 0], slots, steps, run.far_tail * work)
+    return Plan(
+        widest, width, loops, records, stops[stops > 0], rare, slots, steps, run.far_tail * work
+    )
 
 
 def _survey(program: Any) -> tuple[int, bool]:

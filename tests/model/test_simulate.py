@@ -232,7 +232,7 @@ def test_a_module_trains_as_its_arrays_would(library):
     own = simulate(loss, model, (X, Y), centre=model, **size)
     plain = simulate(regression, arrays, (X, Y), **size)
     assert float(own.alpha_centred) == pytest.approx(float(plain.alpha_centred), rel=1e-3)
-    assert own.layer_drift.sel(layer="bias") == pytest.approx(plain.layer_drift[0], rel=1e-3)
+    np.testing.assert_allclose(own.layer_drift.sel(layer="bias"), plain.layer_drift[0], rtol=1e-3)
 
 
 @pytest.mark.slow

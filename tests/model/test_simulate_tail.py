@@ -48,7 +48,13 @@ def test_a_climb_that_overflows_keeps_its_curve_and_gives_no_index():
     data = np.sqrt([0.7, 4.0, 0.5])[:, None], 1e27 * np.array([1.0, -1.0, 0.5])
     run = simulate(models.least_squares, np.full(1, 1e27), data, lr=1.0, b=1, far_tail=True)
     assert run.verdict == "inconclusive" and "float64" in run.reason.item()
-    assert np.isnan(run.alpha_tail) and run.survival_log10_probability[-1] < -2
+    assert np.isnan(run.alpha_tail) and "plain_survival_log10_level" in run
+    below = np.interp(29, run.plain_survival_log10_level, run.plain_survival_log10_probability)
+    far = np.interp(29, run.survival_log10_level, run.survival_log10_probability)
+    error = np.interp(
+        29, run.plain_survival_log10_level, run.plain_survival_log10_probability_error
+    )
+    assert abs(far - below) < 4 * np.sqrt(2) * error
 
 
 def test_a_climb_that_sinks_into_round_off_measures_nothing():
@@ -62,15 +68,10 @@ def test_a_climb_that_sinks_into_round_off_measures_nothing():
 def test_the_gate_as_a_users_model_gives_the_gates_numbers():
     size = {"lr": 0.02, "b": 4, "replicas": 625, "steps": 600, "window": 100}
     loss, params, sampler, centre = models.gate(20)
-    own, gate = (
-        simulate(loss, params, sampler, centre=centre, **size),
-        relutail.simulate(d=20, **size),
-    )
-    error = np.hypot(*((run.alpha_high - run.alpha_low) / 4 for run in (own, gate)))
-    assert abs(own.alpha - gate.alpha) < 4 * error < 0.15
-    # Over seeds of the gate, these three scatter by 0.012, 0.008 and 0.006.
-    for name, scatter in {"alpha_centred": 0.012, "drift": 0.008, "log10_error": 0.006}.items():
-        assert abs(own[name] - gate[name]) < 4 * np.sqrt(2) * scatter, name
+    own = simulate(loss, params, sampler, centre=centre, **size)
+    gates = relutail.sweep(d=20, seed=list(range(16)), **size)
+    for name in "alpha", "alpha_centred", "drift", "log10_error":
+        assert abs(own[name] - gates[name].mean()) < 4 * gates[name].std(ddof=1) < 0.15, name
     with pytest.raises(relutail.InputError, match="frozen arrays of its own"):
         simulate(loss, params, sampler, lr=0.1, replicas=4, far_tail=True)
 
