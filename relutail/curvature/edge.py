@@ -150,16 +150,19 @@ class AtBatchSize:
         distance = min(abs(math.log(lr / self._critical)), _FAR)
         return math.hypot(self._unsure, self._distortion * distance)
 
-    def _shift(self, lr: float, s: float) -> float:
+    def _shift(self, lr: float, s: float, pilot: bool = True) -> float:
         """What that error does to the growth."""
-        here, there = (self._population.growth(lr * f, s, True).rate for f in (1, 1.03))
+        here, there = (self._population.growth(lr * f, s, pilot).rate for f in (1, 1.03))
         return self._off(lr) * (there - here) / math.log(1.03)
 
     def _with_model_error(self, index: WithError, lr: float) -> WithError:
         """The same error, through the growth's slope in s: past the root, clear of any kink."""
         s = 1.15 * index.value
-        here, there = (self._population.growth(lr, s + d, True).rate for d in (0, 0.5))
-        shift = abs(self._shift(lr, s)) * 0.5 / max(there - here, 1e-12)
+        for pilot in True, False:
+            here, there = (self._population.growth(lr, s + d, pilot) for d in (0, 0.5))
+            if there.rate - here.rate > there.error:
+                break
+        shift = abs(self._shift(lr, s, pilot)) * 0.5 / max(there.rate - here.rate, 1e-12)
         return self._widened(index, min(shift, index.value))
 
     @staticmethod
