@@ -2,10 +2,17 @@
 
 import xarray as xr
 
-from relutail.results import estimate, gate, predict, sgn
+from relutail.results import estimate, gate, model_predict, model_simulate, predict, sgn
 from relutail.results.kind import Kind
 
-KINDS = {"gate": gate.KIND, "estimate": estimate.KIND, "predict": predict.KIND, "sgn": sgn.KIND}
+KINDS = {
+    "gate": gate.KIND,
+    "estimate": estimate.KIND,
+    "predict": predict.KIND,
+    "sgn": sgn.KIND,
+    "model-predict": model_predict.KIND,
+    "model-simulate": model_simulate.KIND,
+}
 
 
 def kind_of(result: xr.Dataset) -> Kind | None:
