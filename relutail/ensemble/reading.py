@@ -21,6 +21,7 @@ _MOVING = {
     End.RISING: "The chain is not stationary: its norm is still rising.",
     End.FALLING: "The chain is not stationary: its norm is still falling.",
     End.OVERFLOWED: "The chain is not stationary: it diverges, and its norm overflowed.",
+    End.ROUND_OFF: "The chain converged until only round-off moved it.",
 }
 _OBSTACLES = {
     End.OUT_OF_STEPS: "The ensemble ran out of steps",
@@ -130,6 +131,20 @@ def read(ladder: Ladder) -> FarTail:
         reason = f"The curve steepens to its end, and anything {past}."
         return replace(found, verdict="no-power-law", reason=reason)
     return replace(found, reason=f"{_OBSTACLES[ladder.end]}: any tail {past}.")
+
+
+def read_up_to_overflow(ladder: Ladder) -> FarTail:
+    """For a chain in plain floats, whose overflow far out does not undo the curve below."""
+    below = read(replace(ladder, end=End.OUT_OF_STEPS))
+    if not len(below.log10_level):
+        return read(ladder)
+    reason = (
+        f"The chain overflowed beyond a norm of {_power(below.log10_level[-1])}, passed with "
+        f"probability {_power(below.log10_probability[-1])}. Either it diverges from there, or its "
+        "tail outruns the floats: in float64 only the first would happen."
+    )
+    curve = below.log10_level, below.log10_probability, below.log10_probability_error
+    return FarTail("inconclusive", reason, ladder.steps, True, *curve)
 
 
 def _power_law(ladder: Ladder, density: Density) -> Straight | None:

@@ -2,7 +2,7 @@
 
 import xarray as xr
 
-from relutail.results import estimate, gate, predict, probe, sgn
+from relutail.results import estimate, gate, model_predict, model_simulate, predict, probe, sgn
 from relutail.results.kind import Kind
 
 KINDS = {
@@ -11,6 +11,8 @@ KINDS = {
     "predict": predict.KIND,
     "probe": probe.KIND,
     "sgn": sgn.KIND,
+    "model-predict": model_predict.KIND,
+    "model-simulate": model_simulate.KIND,
 }
 
 
