@@ -34,6 +34,16 @@ FIELDS = {
     "noise_scale": _STEP,
     **dict.fromkeys(NORM_FIELDS, _STEP),
 }
+# Only in a study of the curvature, at the step size and batch size of training.
+CURVATURE = (
+    "alpha_theory",
+    "alpha_theory_error",
+    "alpha_theory_above",
+    "lr_infinite_variance",
+    "lr_infinite_variance_error",
+    "sharpness",
+    "batch_sharpness",
+)
 _WORDS = "norm_verdict", "notes"
 _BATCH_NORM = {
     "none": "no BatchNorm",
@@ -50,11 +60,14 @@ flat α: block sums of the flattened noise, and (of Gaussian noise with the same
   variances). Both fall below 2 when coordinates differ in scale."""
 
 
-def empty(sizes: Sequence[int], stable: Mapping[float, Sequence[float]]) -> xr.Dataset:
+def empty(
+    sizes: Sequence[int], stable: Mapping[float, Sequence[float]], curvature: bool = False
+) -> xr.Dataset:
     """A result with no probes yet. `stable` has both tests' figures for each stable law's α."""
     columns = zip(TESTS, np.transpose(list(stable.values())), strict=True)
     return xr.Dataset(
         {name: (dims, np.empty((0, len(sizes))[: len(dims)])) for name, dims in FIELDS.items()}
+        | {name: (_STEP, np.empty(0)) for name in CURVATURE if curvature}
         | {name: (_STEP, np.empty(0, str)) for name in _WORDS}
         | {f"stable_{name}": (("stable_alpha",), column) for name, column in columns},
         {"step": np.empty(0, int), "b": list(sizes), "stable_alpha": list(stable)},
@@ -64,9 +77,10 @@ def empty(sizes: Sequence[int], stable: Mapping[float, Sequence[float]]) -> xr.D
 def extended(result: xr.Dataset, probe: Row) -> xr.Dataset:
     """`result` with one more probe, which has a `step`, `notes` and the fields."""
     probe = probe | {"notes": "\n".join(probe["notes"])}
+    probe |= {name: math.nan for name in CURVATURE if probe.get(name) is None}
     grown = {
         name: (result[name].dims, np.concatenate([result[name].values, [probe[name]]]))
-        for name in ("step", *FIELDS, *_WORDS)
+        for name in ("step", *FIELDS, *_predicted(result), *_WORDS)
     }
     return result.drop_dims("step").assign(grown)
 
@@ -86,12 +100,16 @@ def _rows(result: xr.Dataset) -> list[Row]:
     columns = grid.as_columns(result, _BOTH, xr.ones_like(result["shapiro_p"]))
     rows = []
     for i, notes in enumerate(columns["notes"]):
-        row = {name: columns[name].item(i) for name in (*_BOTH, *FIELDS)}
+        row = {name: columns[name].item(i) for name in (*_BOTH, *FIELDS, *_predicted(result))}
         if math.isfinite(row["gaussian_b"]):
             row["gaussian_b"] = int(row["gaussian_b"])
         row["norm_verdict"] = str(columns["norm_verdict"][i]) or None
         rows.append(row | _treatment(result) | {"notes": str(notes).splitlines()})
     return rows
+
+
+def _predicted(result: xr.Dataset) -> list[str]:
+    return [name for name in CURVATURE if name in result]
 
 
 def _treatment(result: xr.Dataset) -> Row:
@@ -133,6 +151,8 @@ def _summary(result: xr.Dataset) -> Summary:
         lines.append(["control", *[""] * 7, *map(number, control), ""])
         columns = "step", "loss", "acc.", "κ", "from b", "scale", "α", "b", "SW p", "AD", "flat α"
         parts += [Table(columns, lines), "", _KEY]
+        if _predicted(result):
+            parts += ["", _curvature_table(rows, config_of(result)["lr"]), ""]
     for note in dict.fromkeys(note for row in rows for note in row["notes"]):
         steps = list(dict.fromkeys(str(row["step"]) for row in rows if note in row["notes"]))
         where = f"Step {', '.join(steps)}" if len(steps) < result.step.size else "Every step"
@@ -145,6 +165,24 @@ def _summary(result: xr.Dataset) -> Summary:
     elif last < planned:  # a selection, or an unfinished run of format 1
         parts.append(f"These probes end at step {last} of {planned}.")
     return parts
+
+
+def _curvature_table(rows: list[Row], lr: float) -> Table:
+    lines = [
+        [
+            str(row["step"]),
+            f"> {above:g}"
+            if (above := row["alpha_theory_above"]) > 0
+            else number(row["alpha_theory"]),
+            number(row["lr_infinite_variance"], ".3g"),
+            number(lr / row["lr_infinite_variance"]),
+            *(number(row[name], ".3g") for name in ("sharpness", "batch_sharpness")),
+        ]
+        for row in rows
+        if row["b"] == rows[0]["b"]
+    ]
+    columns = "step", "predicted α", "η of α = 2", "η ÷ that", "sharpness", "batch sharpness"
+    return Table(columns, lines)
 
 
 def _line(row: Row, first: bool) -> list[str]:
@@ -173,6 +211,8 @@ def _drawing(result: xr.Dataset) -> Drawing:
     panels: dict[str, Any] = {name: partial(_draw_test, name) for name in TESTS}
     panels |= {"loss": _draw_training, "gaussian_b": _draw_kurtosis, "flat_alpha": _draw_flattened}
     panels |= {"noise_scale": _draw_scale, "norm_tail": _draw_norm_tail}
+    if _predicted(result):
+        panels |= {"lr_infinite_variance": _draw_step_sizes, "sharpness": _draw_sharpness}
     panels = {name: partial(_along_training, draw, result) for name, draw in panels.items()}
     return Drawing("; ".join(title), panels | {"stable": partial(_draw_stable, result)})
 
@@ -218,6 +258,23 @@ def _draw_scale(ax: "Axes", result: xr.Dataset, _: list) -> None:
 
 def _draw_norm_tail(ax: "Axes", result: xr.Dataset, _: list) -> None:
     draw_norm_index(np.atleast_1d(result.step), result, ax)
+
+
+def _draw_step_sizes(ax: "Axes", result: xr.Dataset, _: list) -> None:
+    config = config_of(result)
+    full_batch = 2 * (1 + config["momentum"]) / result.sharpness
+    ax.plot(result.step, full_batch, color=GREY, label="full-batch descent diverges", **CONTROL)
+    ax.plot(result.step, result.lr_infinite_variance, color=ink(), label="α = 2", **LINE)
+    ax.axhline(config["lr"], color="C1", linewidth=1, label="this run")
+    ax.set(title="Predicted from the curvature", ylabel="step size η", yscale="log")
+    ax.legend()
+
+
+def _draw_sharpness(ax: "Axes", result: xr.Dataset, _: list) -> None:
+    ax.plot(result.step, result.sharpness, color=ink(), label="sharpness", **LINE)
+    ax.plot(result.step, result.batch_sharpness, color=GREY, label="batch sharpness", **LINE)
+    ax.set(title="Curvature")
+    ax.legend()
 
 
 def _draw_flattened(ax: "Axes", _: xr.Dataset, sizes: list) -> None:

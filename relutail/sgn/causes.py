@@ -17,12 +17,16 @@ _WEIGHTED = (
 
 
 class NotAMean(InputError):
-    def __init__(self, cause: str, remedy: str = "") -> None:
-        remedies = f"Either {remedy}, or pass" if remedy else "Pass"
+    def __init__(self, cause: str, remedy: str) -> None:
+        self.cause, self.remedy = cause, remedy
         super().__init__(
-            f"The per-example method would be wrong here: {cause}. {remedies} "
+            f"The per-example method would be wrong here: {cause}. Either {remedy}, or pass "
             'method="minibatch", which takes the loss as it is.'
         )
+
+    def __reduce__(self) -> tuple:
+        """So that it can come back from a worker process."""
+        return type(self), (self.cause, self.remedy)
 
 
 def of_failure(model: Model, error: Exception) -> NotAMean:

@@ -69,6 +69,13 @@ class Study:
         "per-example is fast, and freezes BatchNorm while probing. minibatch is the paper's "
         "literal protocol, with BatchNorm in training mode.",
     )
+    curvature: Option[bool] = Option(
+        bool,
+        False,
+        _flag,
+        "At each probe, also predict SGD's tail index from the curvature.",
+        older=False,
+    )
     seed: Option[int] = Option(
         int, 0, lambda _, value: checks.seed(value), "The same seed gives the same numbers."
     )

@@ -9,7 +9,9 @@ import xarray as xr
 from scipy import stats
 
 from relutail import checks, devices, jobs
+from relutail.adapters.model import Model
 from relutail.checks import InputError
+from relutail.curvature.survey import quick_edge
 from relutail.gate.optimizers import is_ready_made
 from relutail.memory import check_device_memory
 from relutail.notes import Note
@@ -31,6 +33,7 @@ _CHECKPOINT = "checkpoint.npz"
 _MAX_PROBES = 2000
 _STABLE_INDICES = 0.2, 0.4, 0.6, 0.8, 1.0, 1.2, 1.4, 1.6, 1.7, 1.8, 1.85, 1.9, 1.95, 1.98, 2.0
 _STABLE_SAMPLES = 200
+_CLIPPED = "The prediction is for SGD without clipping, which cuts that tail off."
 
 
 @table
@@ -67,6 +70,12 @@ class StudyJob(jobs.Job):
         real_sizes = [o.b, *protocol.sizes] if o.method == "minibatch" else [o.b]
         if o.batch_norm and min(real_sizes) < 2:
             raise InputError("BatchNorm in training mode needs batches of at least 2 examples.")
+
+        if o.curvature and (o.batch_norm or o.optimizer not in (None, "sgd")):
+            raise InputError(
+                "curvature predicts for SGD, with or without momentum, on a mean over examples. "
+                f"Leave out {'batch_norm' if o.batch_norm else 'optimizer'}, or curvature."
+            )
 
         self._gpu_warning = devices.start()
         with from_extra():
@@ -150,7 +159,9 @@ class StudyJob(jobs.Job):
         def sanity_check(alpha: float) -> Normality:
             return normality(stats.levy_stable.rvs(alpha, 0, size=shape, random_state=rng))
 
-        return layout.empty(protocol.sizes, {a: sanity_check(a) for a in _STABLE_INDICES})
+        return layout.empty(
+            protocol.sizes, {a: sanity_check(a) for a in _STABLE_INDICES}, self.options.curvature
+        )
 
     def _extend(self, result: xr.Dataset, step: int, advance: Advance) -> xr.Dataset:
         if (diverged_at := self._trainer.train_until(step, advance)) is not None:
@@ -168,7 +179,10 @@ class StudyJob(jobs.Job):
         noise = Noise(model.paths, model.examples, table, source.batches)
         found = run_protocol(noise, collector, self._protocol, streams)
         training = {"step": step, "loss": loss, "accuracy": accuracy}
-        return layout.extended(result, vars(found) | of_norms(found.norm_tail) | training)
+        row = vars(found) | of_norms(found.norm_tail) | training
+        if (o := self.options).curvature:
+            row |= _predicted(model, o, found.notes)
+        return layout.extended(result, row)
 
     def _stamp(self, result: xr.Dataset) -> xr.Dataset:
         treatment = "training" if self._training_mode else "frozen"
@@ -188,6 +202,16 @@ class StudyJob(jobs.Job):
             each += self._protocol.minibatches * sum(self._protocol.sizes)
         total = (self.options.steps - self._trainer.step) * self.options.b + probes * each
         return counter(total, report)
+
+
+def _predicted(model: Model, o: Study, notes: tuple[str, ...]) -> dict[str, Any]:
+    """At the step size and batch size of training."""
+    try:
+        edge = quick_edge(model, o.lr, o.b, o.momentum, o.seed)
+    except InputError as error:  # such as no curvature at all, which must not end the run
+        return {"notes": (*notes, f"No prediction. {error}")}
+    found = {name: getattr(edge, name.replace("_theory", "")) for name in layout.CURVATURE}
+    return found | {"notes": (*notes, *edge.notes, *[_CLIPPED] * bool(o.clip))}
 
 
 def _schedule(steps: int, every: int) -> list[int]:

@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 import relutail
 from relutail.cli.app import app
-from relutail.sgn.datasets import Examples
+from relutail.sgn.datasets import Examples, load_examples
 from relutail.sgn.training import Trainer
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
@@ -191,3 +191,18 @@ def test_an_optimizer_momentum_and_clipping_are_part_of_the_run(command):
     assert all(row["noise_scale"] > 0 and row["norm_verdict"] for row in printed["rows"])
     assert "momentum 0.9, clipped at 2" in run("show", command[-1]).stdout
     assert "different run" in str(run(*command, "--steps=5", "--optimizer=adam").exception)
+
+
+@pytest.mark.slow
+def test_curvature_follows_the_prediction_along_training(command):
+    rows = json.loads(run(*command, "--steps=5", "--curvature", "--json").stdout)["rows"]
+    model = Trainer("fc3", False, load_examples(command[-3], None, None), 8, 0.01, 0).model(False)
+    start = relutail.model.predict(*model.problem, lr=0.01, b=8, directions=32)
+    assert rows[0]["sharpness"] == pytest.approx(start.sharpness, rel=0.01)
+    error = np.hypot(rows[0]["lr_infinite_variance_error"], start.lr_infinite_variance_error)
+    assert rows[0]["lr_infinite_variance"] == pytest.approx(
+        start.lr_infinite_variance, abs=4 * error
+    )
+    assert rows[-1]["sharpness"] != rows[0]["sharpness"] and rows[-1]["batch_sharpness"] > 0
+    assert "alpha_theory" in rows[0] and "η of α = 2" in run("show", command[-1]).stdout
+    assert "Leave out batch_norm" in str(run(*command, "--curvature", "--batch-norm").exception)
