@@ -41,7 +41,7 @@ class Effort(NamedTuple):
     thorough: bool = True  # whether to check the loss and the premise, and find lr_diverges
 
 
-QUICK = Effort(directions=16, examples=512, particles=0.25, batch_work=2**26, thorough=False)
+QUICK = Effort(directions=16, examples=2048, particles=0.25, batch_work=2**26, thorough=False)
 
 
 def quick_edge(
@@ -143,9 +143,12 @@ def _rows(
         return np.arange(count), notes
     text = (
         f"The curvature is that of {effort.examples:,} random examples of {count:,}. The errors "
-        "leave that out, and one sharp example that was missed could lower the step sizes."
+        "leave that out: where a few sharp examples rule, the figures may be off by a factor of 2."
     )
-    return np.sort(rng.choice(count, effort.examples, replace=False)), [*notes, Note(text)]
+    return np.sort(rng.choice(count, effort.examples, replace=False)), [
+        *notes,
+        Note(text, "warning"),
+    ]
 
 
 def _room(size: int, examples: int, asked: int | None) -> tuple[int, int]:

@@ -12,7 +12,7 @@ import relutail
 from experiments import curvature_exact as exact
 from experiments import curvature_problems as problems
 from relutail.adapters.choose import adapted
-from relutail.curvature.survey import quick_edge
+from relutail.curvature.survey import QUICK, quick_edge
 from relutail.model import prediction
 from relutail.results import format, views
 
@@ -111,7 +111,7 @@ def test_a_diagram_is_drawn_saved_and_selected_from(diagram, tmp_path):
 def test_the_quick_setting_takes_a_part_of_the_examples_and_few_directions():
     problem = problems.least_squares(*features(600, 150))
     with adapted(*problem[:3], 4, 600) as model:
-        edge = quick_edge(model, 0.01, 64)
+        edge = quick_edge(model, 0.01, 64, effort=QUICK._replace(examples=512))
     assert edge.directions == 16 and "512 random examples of 600" in " ".join(edge.notes)
     expected = exact.lr_infinite_variance(problem.factors, 64)
     assert edge.lr_infinite_variance == pytest.approx(expected, rel=0.1)
