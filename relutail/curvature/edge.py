@@ -28,7 +28,7 @@ _RARE = (
     "Rare batches, which hold one sharp example several times, would alone give α ≈ {:.2g}. "
     "Particles do not draw them."
 )
-_SLOW = (
+SLOW = (
     "A negative Lyapunov exponent is that of the slowest direction followed. The model has flatter "
     "ones, which bring its own nearer to 0."
 )
@@ -110,7 +110,7 @@ class AtBatchSize:
         if own > self._critical and lyapunov.value > -2 * lyapunov.error:
             is_sure = lyapunov.value > 2 * lyapunov.error
             return found, [*notes, Note(_DIVERGES if is_sure else _MAY_DIVERGE)]
-        notes += [Note(_SLOW)] * self._has_flat
+        notes += [Note(SLOW)] * self._has_flat
         if own > self._critical and (self._misses_slowest or self._decays(lr) < 3):
             found = as_fields(lyapunov=max(lyapunov, self._slowest_decay(lr)))
         index, ceiling = self._population.index(own), self._rare.index(own)
@@ -174,8 +174,8 @@ class AtBatchSize:
         if self._unsure > _TOO_UNSURE:
             text = (
                 f"Too few directions were kept: lr_infinite_variance was still moving by "
-                f"{self._unsure:.0%}, and is likely too high. Raise directions, or give fewer "
-                "examples."
+                f"{self._unsure:.0%}, and is likely too high. Give model.predict more directions, "
+                "or use fewer examples."
             )
             notes.append(Note(text, "warning"))
         if self._share > _TOO_FOLDED:

@@ -6,7 +6,7 @@ Values and gradients cannot tell, since at an exact fit they are all zero: curva
 import numpy as np
 
 from relutail.adapters.model import Model, cause_of
-from relutail.adapters.products import Products
+from relutail.adapters.products import Products, chunks
 from relutail.checks import InputError
 
 TRIAL_BATCH = 32
@@ -44,6 +44,7 @@ def draws_at_random(model: Model) -> bool:
 
 
 def check_mean(products: Products, random: bool, rng: np.random.Generator) -> None:
+    """On random batches that between them hold every example."""
     model = products.model
     vector = rng.standard_normal(model.size).astype(products.dtype)
     first, second = rng.integers(model.examples, size=(2, TRIAL_BATCH), dtype=np.int32)
@@ -53,23 +54,37 @@ def check_mean(products: Products, random: bool, rng: np.random.Generator) -> No
         return model.hessian_products(rows, vector[None], 0)[0].astype(float)
 
     def apart(rows: np.ndarray) -> np.ndarray:
-        size = products.chunk_size(model.examples)
+        size = min(products.chunk_size(model.examples), TRIAL_BATCH)
         return np.asarray(sum(products.sums(rows, products.put(vector), size)), float) / len(rows)
 
+    def both_ways(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        if not random:
+            return together(rows), apart(rows)
+        # Masks go by position, so swapping halves between two batches keeps the sum.
+        swap = np.arange(TRIAL_BATCH) % 2 == 0
+        swapped = np.where(swap, rows, second), np.where(swap, second, rows)
+        return together(rows) + together(second), together(swapped[0]) + together(swapped[1])
+
+    def fits_everywhere() -> bool:
+        order = np.random.default_rng(0).permutation(model.examples).astype(np.int32)
+        pairs = (both_ways(rows) for rows, _ in chunks(order, TRIAL_BATCH))
+        error, size = np.transpose([(np.linalg.norm(a - b), np.linalg.norm(a)) for a, b in pairs])
+        # Looser than the first batch's, since among so many, round-off flips a few ReLUs.
+        usual = np.sqrt(np.mean(size**2))
+        return not (
+            np.sqrt(np.mean(error**2)) > (0.01 + tolerance) * usual
+            or (error > (0.1 + tolerance) * np.maximum(size, usual)).any()
+        )
+
     try:
+        one, other = both_ways(first)
         if random:
-            # Masks go by position, so swapping halves between two batches keeps the sum.
-            swap = np.arange(TRIAL_BATCH) % 2 == 0
-            one = together(first) + together(second)
-            other = together(np.where(swap, first, second)) + together(
-                np.where(swap, second, first)
-            )
             fresh = first + model.examples * np.arange(TRIAL_BATCH, dtype=np.int32)
             ratio = np.linalg.norm(together(first)) / (np.linalg.norm(apart(fresh)) or np.inf)
             is_sum = ratio > TRIAL_BATCH / 4
         else:
-            one, other = together(first), apart(first)
             is_sum = other.any() and _close(one, TRIAL_BATCH * other, tolerance)
+        mixes = np.isfinite(one).all() and not (_close(one, other, tolerance) and fits_everywhere())
     except InputError:
         raise
     except Exception as error:  # the user's code may fail in any way
@@ -83,7 +98,7 @@ def check_mean(products: Products, random: bool, rng: np.random.Generator) -> No
             "The loss is a sum over the batch, and must be a mean. Divide it by the batch size, "
             "and multiply lr by b."
         )
-    if np.isfinite(one).all() and not _close(one, other, tolerance):
+    if mixes:
         raise InputError(_MIXES)
 
 

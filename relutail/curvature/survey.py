@@ -41,7 +41,7 @@ class Effort(NamedTuple):
     thorough: bool = True  # whether to check the loss and the premise, and find lr_diverges
 
 
-QUICK = Effort(directions=16, examples=2048, particles=0.25, batch_work=2**26, thorough=False)
+QUICK = Effort(directions=16, particles=0.25, batch_work=2**26, thorough=False)
 
 
 def quick_edge(

@@ -11,6 +11,7 @@ from scipy import stats
 from relutail import checks, devices, jobs
 from relutail.adapters.model import Model
 from relutail.checks import InputError
+from relutail.curvature.edge import SLOW
 from relutail.curvature.survey import quick_edge
 from relutail.gate.optimizers import is_ready_made
 from relutail.memory import check_device_memory
@@ -211,7 +212,8 @@ def _predicted(model: Model, o: Study, notes: tuple[str, ...]) -> dict[str, Any]
     except InputError as error:  # such as no curvature at all, which must not end the run
         return {"notes": (*notes, f"No prediction. {error}")}
     found = {name: getattr(edge, name.replace("_theory", "")) for name in layout.CURVATURE}
-    return found | {"notes": (*notes, *edge.notes, *[_CLIPPED] * bool(o.clip))}
+    said = [note for note in edge.notes if note != SLOW]  # a study gives no Lyapunov exponent
+    return found | {"notes": (*notes, *said, *[_CLIPPED] * bool(o.clip))}
 
 
 def _schedule(steps: int, every: int) -> list[int]:

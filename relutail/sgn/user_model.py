@@ -15,7 +15,7 @@ from relutail.sgn import causes
 from relutail.sgn.gradients import Collector, counter
 from relutail.sgn.protocol import Noise, Protocol, run_protocol
 from relutail.sgn.record import Probe, at_one_size
-from relutail.sgn.sketch import Sketch, draw_sketch
+from relutail.sgn.sketch import Sketch
 from relutail.sgn.sources.array_source import GivenGradients
 from relutail.sgn.sources.jax_source import JaxSource
 from relutail.sgn.sources.source import Source
@@ -23,7 +23,6 @@ from relutail.sgn.streams import Streams
 from relutail.sgn.table import Tabulator
 
 _TRIED_ON = 16  # examples
-_DIRECTIONS_TO_PROVE = 64
 
 
 def probe(
@@ -123,14 +122,6 @@ def from_gradients(
         )
         found = run_protocol(noise, collector, protocol, streams)
     return found if checks.is_list(b) else at_one_size(found)
-
-
-def prove_mean(model: Model, seed: int) -> None:
-    """Raise `NotAMean` unless every example passes the check that a probe makes."""
-    streams = Streams(seed)
-    sketch = draw_sketch(model.shapes, _DIRECTIONS_TO_PROVE, streams.stream("directions"))
-    collector = Collector(sketch, _DIRECTIONS_TO_PROVE)
-    Tabulator(_source(model, sketch), collector, streams).proven_table()
 
 
 def _source(model: Model, sketch: Sketch) -> Source:

@@ -150,3 +150,13 @@ def test_a_custom_gradient_with_no_forward_derivative():
     with adapted(lambda w, x: mean_square(same(w), x), W, X, 4, 40) as model:
         edge = survey.quick_edge(model, 0.1, 4)
     assert edge.sharpness == pytest.approx(np.linalg.eigvalsh(X.T @ X / 40)[-1], rel=1e-4)
+
+
+def test_one_example_of_another_weight_is_found_among_a_thousand():
+    def weighted(w, batch):
+        return ((batch[0] @ w) ** 2 * batch[1]).sum() / batch[1].sum()
+
+    x = np.random.default_rng(0).standard_normal((1000, 3), np.float32)
+    weights = np.where(np.arange(1000) == 617, 30, 1).astype(np.float32)
+    with pytest.raises(relutail.InputError, match="not a mean"):
+        relutail.model.predict(weighted, np.zeros(3, np.float32), (x, weights))
