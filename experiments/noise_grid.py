@@ -1,6 +1,7 @@
 """Run the grid of Panigrahi et al. (2019): models, BatchNorm, data sets, batch and step sizes.
 
     python experiments/noise_grid.py small --data-dir FOLDER    # two cores
+    python experiments/noise_grid.py stated --data-dir FOLDER   # likewise
     python experiments/noise_grid.py full                       # a GPU
 
 Each run is one `relutail sgn` in its own folder, so the same command carries on after a break.
@@ -64,6 +65,17 @@ PRESETS = {
         Run("fc3", "mnist", b=4096, lr=0.1, steps=150, every=75),
         Run("fc3", "mnist", batch_norm=True),
         Run("fc3", "mnist", batch_norm=True, every=1200, method="minibatch", probe_b="32,256"),
+    ],
+    # As the paper has it: BatchNorm on CIFAR-10, each run probed at the batch size of its training.
+    "stated": [
+        Run(model, "cifar10", True, b, 0.01, steps, every, examples, method, str(b))
+        for model, b, steps, every, examples, method in (
+            ("alexnet", 32, 3000, 300, 5000, "per-example"),
+            ("alexnet", 256, 1200, 200, 5000, "per-example"),
+            ("alexnet", 32, 900, 300, 5000, "minibatch"),
+            ("alexnet", 4096, 60, 30, 5000, "per-example"),
+            ("resnet18", 32, 100, 50, 500, "per-example"),
+        )
     ],
     "full": [
         Run(*cell, steps=3000, every=100, examples=None)
