@@ -133,7 +133,7 @@ def along_training(_, data_dir):
     (x, labels), b, stops = models.digits(200, 7, data_dir), 4, [10, 100, 1000, 10_000, 100_000]
     data = x - x.mean(axis=0), labels
     losses = {
-        "squared error": (one_hot_error, (0.02, 0.1, 0.3)),
+        "squared error": (one_hot_error, (0.02, 0.3)),
         "cross-entropy": (models.cross_entropy, (0.1, 1.0)),
     }
     (figure, axes), rows = new_figure(1, 2, sharey=True), []
