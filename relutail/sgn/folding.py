@@ -16,7 +16,7 @@ from scipy.fft import next_fast_len
 from relutail.sgn.factors import Factors
 
 _UNROLLED = 16
-_LAYERS_AN_FFT = 24  # that cost as much to multiply out
+_LAYERS_AN_FFT = 4  # that cost as much to multiply out
 
 
 class Fold(NamedTuple):
