@@ -178,6 +178,7 @@ def test_a_folder_from_before_an_option_and_a_field_opens_and_carries_on(command
     assert relutail.load(folder).finished.all()
 
 
+@pytest.mark.slow
 def test_a_study_saves_and_carries_on_from_python(tmp_path, quick_compilation):
     np.savez(tmp_path / "own.npz", x=np.eye(4), y=np.arange(4))
     options = {"model": "fc3", "dataset": tmp_path / "own.npz", "b": 2, "probe_b": 2, "every": 10}

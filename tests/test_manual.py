@@ -19,7 +19,7 @@ from relutail.cli import run
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
-SLOW_PAGES = {"far-tail.md", "reference.md"}
+SLOW_PAGES = {"README.md", "far-tail.md", "reference.md"}
 
 
 def run_shell(line):

@@ -102,6 +102,7 @@ def unbroken(start, tmp_path_factory):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux has prlimit")
+@pytest.mark.slow
 def test_a_broken_run_carries_on_to_the_same_numbers(start, tmp_path, unbroken):
     import resource
 

@@ -71,6 +71,7 @@ def test_json_csv_and_show_give_the_same_probes(command, tmp_path):
 
 
 @pytest.mark.usefixtures("no_figure")
+@pytest.mark.slow
 def test_a_run_is_made_longer_from_its_checkpoint_and_never_shorter(command, tmp_path, monkeypatch):
     assert run(*command, "--steps", "7").exit_code == 0
     starts, train_until = [], Trainer.train_until
@@ -185,6 +186,7 @@ def test_the_first_release_s_result_opens_whole(tmp_path):
     assert (tmp_path / "figure.png").exists()
 
 
+@pytest.mark.slow
 def test_an_optimizer_momentum_and_clipping_are_part_of_the_run(command):
     printed = json.loads(run(*command, "--steps=5", "--momentum=0.9", "--clip=2", "--json").stdout)
     assert (printed["config"]["momentum"], printed["config"]["clip"]) == (0.9, 2)

@@ -59,6 +59,7 @@ def test_the_other_options(options):
     assert_same_numbers([make_cell(seed=seed, **{"d": 4} | SIZE | options) for seed in (0, 1)])
 
 
+@pytest.mark.slow
 def test_a_call_whose_attempts_run_out_is_repeated_with_more(monkeypatch):
     monkeypatch.setattr(program, "_FIRST_ATTEMPTS", 2)
     blocks.compile_once.cache_clear()

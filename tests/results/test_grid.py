@@ -28,6 +28,7 @@ def diagonal(count):
     return result_of(records, AXES, "sweep")
 
 
+@pytest.mark.slow
 def test_eighty_distinct_cells_take_the_room_of_eighty(tmp_path):
     tracemalloc.start()
     with ResultFolder(tmp_path) as folder:
@@ -63,6 +64,7 @@ def test_the_whole_grid_has_each_cell_in_its_place():
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.slow
 def test_a_folder_saved_as_a_list_carries_on(tmp_path):
     with ResultFolder(tmp_path) as folder:
         folder.save(diagonal(12))
