@@ -22,6 +22,7 @@ T = TypeVar("T")
 _HEARTBEAT_SECONDS = 15
 _JOIN_SECONDS = 120
 _enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64  # moved in 0.8
+use_mesh = getattr(jax, "set_mesh", None) or jax.sharding.use_mesh  # type: ignore[attr-defined]  # 0.7.0
 
 
 class LostProcessError(RuntimeError):
@@ -98,7 +99,7 @@ def own_settings(x64: bool | None = None) -> Iterator[None]:
 def without_mesh() -> AbstractContextManager:
     """Set aside a mesh that the user made current, which our arrays would be laid out on."""
     in_use = not jax.sharding.get_abstract_mesh().empty
-    return jax.set_mesh(None) if in_use else nullcontext()  # type: ignore[arg-type]
+    return use_mesh(Mesh(np.empty((), object), ())) if in_use else nullcontext()
 
 
 def describe_devices() -> str:

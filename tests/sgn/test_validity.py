@@ -168,22 +168,24 @@ def test_a_closed_over_change_is_seen_although_the_first_examples_do_not_show_it
 def test_sharded_arrays_give_the_numbers_of_plain_ones():
     script = """
 import jax, numpy as np, relutail
+from jax.sharding import PartitionSpec as P
+from relutail.devices import use_mesh
 jax.config.update("jax_num_cpu_devices", 2)
 w, x = np.ones(6, "f4"), np.random.default_rng(0).standard_normal((64, 6), "f4")
 def figure(w, x, **options):
     loss = lambda w, x: ((x @ w) ** 2).mean()
     return relutail.sgn.probe(loss, w, x, 8, minibatches=50, directions=16, **options).shapiro_p
 for kind in jax.sharding.AxisType.Explicit, jax.sharding.AxisType.Auto:
-    mesh = jax.make_mesh((2,), ("x",), (kind,))
-    laid = [jax.device_put(a, jax.NamedSharding(mesh, jax.P("x"))) for a in (w, x)]
+    mesh = jax.make_mesh((2,), ("x",), axis_types=(kind,))
+    laid = [jax.device_put(a, jax.NamedSharding(mesh, P("x"))) for a in (w, x)]
     assert figure(*laid) == figure(w, x)
     plain = figure(w, x, method="minibatch"), relutail.sgn.from_gradients(x, 8).kurtosis
-    with jax.set_mesh(mesh):
+    with use_mesh(mesh):
         assert figure(*laid, method="minibatch") == plain[0]
         assert relutail.sgn.from_gradients(laid[1], 8).kurtosis == plain[1]
     def constrained(w, x):
         move = jax.lax.with_sharding_constraint if kind.name == "Auto" else jax.device_put
-        return (move(x, jax.NamedSharding(mesh, jax.P())) @ w).mean()
+        return (move(x, jax.NamedSharding(mesh, P())) @ w).mean()
     try:
         relutail.sgn.probe(constrained, *laid, 8)
     except relutail.InputError as error:
