@@ -2,7 +2,8 @@
 
 import functools
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import jax
@@ -73,6 +74,15 @@ class JaxModel(Model):
         saved = jax.tree.leaves(_pullback.eval_shape(self.problem))
         return sum(array.size * array.dtype.itemsize for array in saved) // _IMAGINED_BATCH
 
+    @contextmanager
+    def nudged(self) -> Iterator[None]:
+        problem = self.problem
+        self.problem = problem._replace(params=_nudged(problem.params))
+        try:
+            yield
+        finally:
+            self.problem = problem
+
     def loss_and_gradient(self, rows: np.ndarray, seed: int) -> tuple[float, list[jax.Array]]:
         value, gradient = _value_and_gradient(self.problem, rows, np.uint32(seed))
         return float(value), jax.tree.leaves(gradient)
@@ -111,6 +121,11 @@ def _batch_norm_remedy(params: Any) -> str | None:
             if isinstance(node, nnx.BatchNorm) and not node.use_running_average:
                 return "call model.eval() first"
     return None
+
+
+@jax.jit
+def _nudged(params: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf * (1 + float(jnp.finfo(leaf.dtype).eps)), params)
 
 
 @jax.jit

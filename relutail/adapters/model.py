@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,6 +41,10 @@ class Model:
 
     def example_bytes(self) -> int:
         """The memory that backpropagation holds for each example in a batch, roughly."""
+        raise NotImplementedError
+
+    def nudged(self) -> AbstractContextManager:
+        """Meanwhile, each trained weight is larger by its last digit."""
         raise NotImplementedError
 
     def loss_and_gradient(self, rows: np.ndarray, seed: int) -> tuple[float, Sequence[Any]]:

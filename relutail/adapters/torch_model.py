@@ -103,6 +103,18 @@ class TorchModel(Model):
         finally:
             self._restore()
 
+    @contextmanager
+    def nudged(self) -> Iterator[None]:
+        # In new storage, so that the user's own is never written to.
+        kept = [leaf.data for leaf in self.leaves]
+        try:
+            for leaf in self.leaves:
+                leaf.data = leaf.data * (1 + torch.finfo(leaf.dtype).eps)
+            yield
+        finally:
+            for leaf, data in zip(self.leaves, kept, strict=True):
+                leaf.data = data
+
     def batch_loss(self, rows: np.ndarray) -> torch.Tensor:
         return self._with_loss(self.data.batch(rows))
 

@@ -4,11 +4,16 @@ import numpy as np
 
 from relutail.adapters.model import Model, Randomness, cause_of
 from relutail.checks import InputError
+from relutail.sgn.round_off import RoundOff
 
 FIXED_DRAWS = (
     "The loss draws random numbers that are the same in every call, so dropout would have one mask "
     "for every batch. Give a JAX loss a third argument and draw from that key; in PyTorch, do not "
     "seed inside the loss."
+)
+ROUND_OFF = (
+    "round-off keeps a batch's gradient from being the mean of its examples' gradients, as at an "
+    "exact fit or in a deep 16-bit network"
 )
 _WEIGHTED = (
     "as a mean over all unpadded tokens does, or one with class weights",
@@ -36,7 +41,9 @@ def of_failure(model: Model, error: Exception) -> NotAMean:
     )
 
 
-def of_misfit(model: Model, rows: np.ndarray, together: np.ndarray, apart: np.ndarray) -> NotAMean:
+def of_misfit(
+    model: Model, rows: np.ndarray, together: np.ndarray, apart: np.ndarray, round_off: RoundOff
+) -> NotAMean:
     """`together` is the gradient of these `rows`, and `apart` has each one's."""
     if known := _batch_norm(model):
         return known
@@ -54,6 +61,8 @@ def of_misfit(model: Model, rows: np.ndarray, together: np.ndarray, apart: np.nd
     misfit = together - apart.mean(axis=0)
     if explains(apart.sum(axis=0), misfit):
         return a_sum()
+    if round_off.explains(misfit, len(rows)):
+        return NotAMean(ROUND_OFF, "probe in a wider float type")
     # With too few parameters, any gradient is some weighted sum of the others.
     if apart.shape[1] >= 2 * len(apart):
         weights = np.linalg.lstsq(apart.T, together, rcond=None)[0]

@@ -14,6 +14,7 @@ from relutail.sgn.gradients import FLATTENED_MINIBATCHES, Collector, Sample, res
 from relutail.sgn.normality import MAX_VALUES, MIN_VALUES, normality
 from relutail.sgn.options import MAX_BATCH
 from relutail.sgn.record import BY_BATCH_SIZE, Probe
+from relutail.sgn.round_off import RoundOff
 from relutail.sgn.sketch import COORDINATES, Sketch, draw_sketch
 from relutail.sgn.sources.source import Block
 from relutail.sgn.streams import Batches, Streams
@@ -97,6 +98,8 @@ class Noise:
     table: Sample | None  # every example's gradient, if the loss is a mean over examples
     batches: Callable[[Iterator[Batches]], Iterator[Block]] | None = None  # real ones
     notes: Sequence[str] = ()
+    no_table: str = NO_KURTOSIS  # the note if there is none
+    round_off: RoundOff | None = None
 
 
 def run_protocol(noise: Noise, collector: Collector, protocol: Protocol, streams: Streams) -> Probe:
@@ -104,7 +107,7 @@ def run_protocol(noise: Noise, collector: Collector, protocol: Protocol, streams
     sketch, table, leaves = collector.sketch, noise.table, len(noise.paths)
     picks = [len(one.picks) for one in sketch.folds] if protocol.by_layer else []
     parts = [slice(None), *(slice(leaf, leaf + 1) for leaf in range(len(picks)))]
-    examined = [Examined(NO_KURTOSIS)] * len(parts)
+    examined = [Examined(noise.no_table)] * len(parts)
     if table:
         centred, examined = figures.examine(table.gradients, len(picks))
         variance, signal = figures.variances(table, sketch.widths)
@@ -159,9 +162,10 @@ def run_protocol(noise: Noise, collector: Collector, protocol: Protocol, streams
     with np.errstate(invalid="ignore", divide="ignore"):
         whole, *layers = (probe_of(*pair) for pair in enumerate(parts))
         hidden = _hidden(noise.paths, table, variance, whole, layers) if table else []
+    rounded = noise.round_off.notes(float(variance.sum())) if noise.round_off else []
     return replace(
         whole,
-        notes=(*whole.notes, *hidden, *noise.notes),
+        notes=(*whole.notes, *rounded, *hidden, *noise.notes),
         layers=dict(zip(noise.paths, layers, strict=False)),
     )
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from relutail.sgn import causes
 from relutail.sgn.gradients import Collector, Sample
+from relutail.sgn.round_off import RoundOff
 from relutail.sgn.sources.source import Source, even_share
 from relutail.sgn.streams import Batches, Streams
 
@@ -48,6 +49,10 @@ class Tabulator:
             raise causes.shared_draws(many)
         random = many.draws and not many.fixed
         return self._proven_by_swaps(cover) if random else self._proven_by_means(cover, apart)
+
+    def round_off(self) -> RoundOff:
+        """At the size of the batches that are checked, whose program is compiled already."""
+        return RoundOff.measured(self._source, self._streams, self._cover().rows.shape[1])
 
     def _proven_by_means(self, cover: Batches, first_apart: Sample) -> Sample:
         """A batch's gradient must be the mean of its rows of the table."""
@@ -137,7 +142,9 @@ class Tabulator:
         together = next(self._source.batches([Batches(rows[None], self._seeds[:1])]))
         apart = self._source.examples(rows, self._seeds[rows])
         sums = [np.asarray(folded.sums, np.float64)[:live] for folded, live in (together, *apart)]
-        return causes.of_misfit(self._model, rows, sums[0][0], np.concatenate(sums[1:]))
+        return causes.of_misfit(
+            self._model, rows, sums[0][0], np.vstack(sums[1:]), self.round_off()
+        )
 
     def _cover(self) -> Batches:
         """Random batches of one size, which between them hold every example."""

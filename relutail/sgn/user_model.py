@@ -13,8 +13,9 @@ from relutail.adapters.model import Model
 from relutail.options import Progress
 from relutail.sgn import causes
 from relutail.sgn.gradients import Collector, counter
-from relutail.sgn.protocol import Noise, Protocol, run_protocol
+from relutail.sgn.protocol import NO_KURTOSIS, Noise, Protocol, run_protocol
 from relutail.sgn.record import Probe, at_one_size
+from relutail.sgn.round_off import RoundOff
 from relutail.sgn.sketch import Sketch
 from relutail.sgn.sources.array_source import GivenGradients
 from relutail.sgn.sources.jax_source import JaxSource
@@ -72,19 +73,24 @@ def probe(
         work += 0 if per_example else protocol.minibatches * sum(protocol.sizes)
         source = _source(model, sketch)
         collector = Collector(sketch, protocol.directions, counter(work, report))
+        tabulator, table, no_table = Tabulator(source, collector, streams), None, NO_KURTOSIS
         try:
-            table = Tabulator(source, collector, streams).proven_table()
-        except causes.NotAMean:
+            table = tabulator.proven_table()
+        except causes.NotAMean as refusal:
             if per_example:
                 raise
-            table = None
+            if refusal.cause == causes.ROUND_OFF:
+                no_table = f"No kurtosis: {refusal.cause}."
+        round_off = tabulator.round_off() if table else RoundOff.measured(source, streams, size)
         notes = [*model.notes, *[causes.FIXED_DRAWS] * drawn.fixed]
         if table and source.unvectorised:
             notes.append(
                 f"The loss cannot be vectorised ({source.unvectorised}), so the examples were "
                 "taken one at a time, which is slower and gives the same figures."
             )
-        noise = Noise(model.paths, model.examples, table, source.checked_batches, notes)
+        noise = Noise(
+            model.paths, model.examples, table, source.checked_batches, notes, no_table, round_off
+        )
         found = run_protocol(noise, collector, protocol, streams)
     return found if checks.is_list(b) else at_one_size(found)
 

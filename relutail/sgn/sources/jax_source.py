@@ -23,9 +23,15 @@ _MOST_BATCHES_A_CALL = 1024
 
 
 class JaxSource(Source):
+    model: JaxModel
+
     def __init__(self, model: JaxModel, sketch: Sketch) -> None:
         super().__init__(model, sketch)
-        self._given = model.problem, jax.device_put(sketch.folds)
+        self._folds = jax.device_put(sketch.folds)
+
+    @property
+    def _given(self) -> tuple[Problem, Any]:
+        return self.model.problem, self._folds
 
     def batches(self, groups: Iterable[Batches]) -> Iterator[Block]:
         groups = iter(groups)
