@@ -42,7 +42,7 @@ def spectrum(products: Products, rows: np.ndarray, rng: np.random.Generator) -> 
         for _ in range(2):
             product = product - (known @ product) @ known
         values, vectors = np.linalg.eigh(projected[:count, :count])
-        rest, scale = float(np.linalg.norm(np.float64(product))), abs(values).max()
+        rest, scale = float(np.linalg.norm(product.astype(float))), abs(values).max()
         residual = rest * abs(vectors[-1, -1])
         if rest <= 1e-5 * scale or (count >= _FEWEST_STEPS and residual < _TOLERANCE * values[-1]):
             break
