@@ -17,9 +17,9 @@ from relutail.gate.optimizers import is_ready_made
 from relutail.memory import check_device_memory
 from relutail.notes import Note
 from relutail.options import Progress, Saving, keywords_of, settle, table, without_older_values
-from relutail.results import sgn as layout
 from relutail.results.format import stamp
 from relutail.results.probe.record import of_norms
+from relutail.results.sgn import record as layout
 from relutail.sgn.datasets import load_examples
 from relutail.sgn.extra import from_extra
 from relutail.sgn.gradients import Advance, Collector, counter
