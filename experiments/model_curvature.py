@@ -192,7 +192,7 @@ def cheap_setting(args) -> None:
 def scaling(args) -> None:
     x, y = images(args, 200)
     heading("parameters", "time", "for a million parameters")
-    for width in 64, 256, 1024:
+    for width in 64, 256, 1024, 4096:
         problem = problems.tanh_network(x, np.eye(2)[y % 2, 1:], width, steps=20, factors=False)
         _, seconds = timed(partial(predict, *problem[:3], lr=1e-4, b=32, directions=32))
         size = sum(leaf.size for leaf in jax.tree.leaves(problem.params))

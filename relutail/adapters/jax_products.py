@@ -92,6 +92,9 @@ def _each(
 
 @jax.jit
 def _project(products: jax.Array, basis: jax.Array, shares: jax.Array) -> Any:
+    # On a CPU, XLA copies the second factor to transpose it, so that is the smaller one.
+    if len(products) < len(basis):
+        return jnp.einsum("rp,np->rn", basis, products).T, shares @ products
     return jnp.einsum("np,rp->nr", products, basis), shares @ products
 
 

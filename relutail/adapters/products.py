@@ -9,6 +9,8 @@ from relutail.adapters.model import Model
 
 _CHUNK_BYTES = 2**25  # larger chunks fall out of a CPU's cache, and run slower
 _ACCELERATOR_CHUNK_BYTES = 2**29
+# Each chunk reads all the directions. If chunks shrank as models grew, the cost would be quadratic.
+_FEWEST_ROWS = 32
 
 
 class Derivatives(NamedTuple):
@@ -27,7 +29,8 @@ class Products:
         room = _CHUNK_BYTES if on_cpu else _ACCELERATOR_CHUNK_BYTES
         activations = max(model.example_bytes(), 64)
         self._batch_rows = int(np.clip(room // activations, 8, 2**14))
-        self._each_rows = int(np.clip(room // (activations + 4 * self.size), 1, 2**13))
+        fewest = np.clip(room // activations, 1, _FEWEST_ROWS)
+        self._each_rows = int(np.clip(room // (activations + 4 * self.size), fewest, 2**13))
 
     def weights(self) -> np.ndarray:
         raise NotImplementedError
