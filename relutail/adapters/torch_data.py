@@ -42,8 +42,15 @@ class Examples:
     def batch(self, rows: np.ndarray) -> Any:
         if self._items:
             return self._on_device(self._collate([self._items[row] for row in rows.tolist()]))
-        chosen = torch.from_numpy(rows.astype(np.int64))
-        leaves = [x[chosen.to(x.device)].to(self._device) for x in self._tensors]
+        chosen = torch.from_numpy(rows.astype(np.int64).ravel())
+        # `index_select` copies rows of floats faster, but does not take every type of integer.
+        picked = (
+            x.index_select(0, chosen.to(x.device))
+            if x.is_floating_point()
+            else x[chosen.to(x.device)]
+            for x in self._tensors
+        )
+        leaves = [x.unflatten(0, rows.shape).to(self._device) for x in picked]
         return pytree.tree_unflatten(leaves, self._tree)
 
     def singles(self, rows: np.ndarray) -> Any:

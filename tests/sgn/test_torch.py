@@ -319,3 +319,11 @@ def test_distilgpt2_is_probed_without_holding_its_examples_gradients():
     found = noise_layers.of_transformer(noise_layers.every_token, 24)  # whose gradients fill 7.9 GB
     assert noise_layers.peak_bytes() - before < 5e9
     assert len(found.layers) == 76 and np.isfinite(found.shapiro_p).all()
+
+
+def test_labels_may_be_of_any_integer_type():
+    def widened(model, batch):
+        return loss(model, (batch[0], batch[1].long()))
+
+    narrow = probe(widened, network(), (X, Y.to(torch.uint16)), **SMALL)
+    assert_same(narrow, probe(loss, network(), (X, Y), **SMALL))

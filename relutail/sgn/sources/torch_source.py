@@ -6,14 +6,16 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 import torch
 
+from relutail import devices
 from relutail.adapters.torch_model import TorchModel
 from relutail.sgn.sketch import Folded, Sketch
 from relutail.sgn.sources.source import Block, Source, even_share
 from relutail.sgn.streams import Batches
 
 _CPU_PIECE_BYTES, _ACCELERATOR_PIECE_BYTES = 2**25, 2**30
-_BLOCK_BYTES, _MOST_ROWS = 2**24, 1024
-_PASSES = 32
+# For a larger block, XLA's scratch memory on a CPU is mapped afresh in each call.
+_CPU_BLOCK_BYTES, _ACCELERATOR_BLOCK_BYTES = 2**22, 2**24
+_MOST_ROWS, _PASSES = 1024, 32
 
 
 class TorchSource(Source):
@@ -23,8 +25,9 @@ class TorchSource(Source):
         super().__init__(model, sketch)
         self._signs = [torch.from_numpy(f.signs).to(model.device) for f in sketch.folds]
         self._picks = [torch.from_numpy(f.picks).long().to(model.device) for f in sketch.folds]
+        budget = _ACCELERATOR_BLOCK_BYTES if devices.on_accelerator() else _CPU_BLOCK_BYTES
         self._rows = even_share(
-            model.examples, int(np.clip(_BLOCK_BYTES // (4 * sum(sketch.widths)), 1, _MOST_ROWS))
+            model.examples, int(np.clip(budget // (4 * sum(sketch.widths)), 1, _MOST_ROWS))
         )
 
     def batches(self, groups: Iterable[Batches]) -> Iterator[Block]:
@@ -56,7 +59,7 @@ class TorchSource(Source):
         return Block(Folded(*parts), len(leaves[0]))
 
     def _gathered(self, blocks: Iterable[Block]) -> Iterator[Block]:
-        """In large blocks of one shape: JAX then compiles once, and seldom takes the cores."""
+        """In blocks of one shape: JAX then compiles once, and seldom takes the cores."""
         held, count = None, 0
         for folded, live in blocks:
             start = 0
