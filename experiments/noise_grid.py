@@ -77,7 +77,7 @@ PRESETS = {
             ("resnet18", 32, 100, 50, 500, "per-example"),
         )
     ]
-    # The one network that two cores can train to a fit at the largest batch size.
+    # A network cheap enough to train to a fit at the largest batch size.
     + [Run("fc3", "mnist", True, 4096, 0.1, 3000, 300, probe_b="4096")],
     "full": [
         Run(*cell, steps=3000, every=100, examples=None)

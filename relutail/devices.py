@@ -22,7 +22,8 @@ T = TypeVar("T")
 _HEARTBEAT_SECONDS = 15
 _JOIN_SECONDS = 120
 _enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64  # moved in 0.8
-use_mesh = getattr(jax, "set_mesh", None) or jax.sharding.use_mesh  # type: ignore[attr-defined]  # 0.7.0
+# JAX 0.7.0 has only the older name.
+use_mesh = getattr(jax, "set_mesh", None) or jax.sharding.use_mesh  # type: ignore[attr-defined]
 
 
 class LostProcessError(RuntimeError):

@@ -42,15 +42,8 @@ class Examples:
     def batch(self, rows: np.ndarray) -> Any:
         if self._items:
             return self._on_device(self._collate([self._items[row] for row in rows.tolist()]))
-        chosen = torch.from_numpy(rows.astype(np.int64).ravel())
-        # `index_select` copies rows of floats faster, but does not take every type of integer.
-        picked = (
-            x.index_select(0, chosen.to(x.device))
-            if x.is_floating_point()
-            else x[chosen.to(x.device)]
-            for x in self._tensors
-        )
-        leaves = [x.unflatten(0, rows.shape).to(self._device) for x in picked]
+        chosen = torch.from_numpy(rows.astype(np.int64))
+        leaves = [_rows_of(x, chosen.to(x.device)).to(self._device) for x in self._tensors]
         return pytree.tree_unflatten(leaves, self._tree)
 
     def singles(self, rows: np.ndarray) -> Any:
@@ -141,3 +134,10 @@ def _order(loader: torch_data.DataLoader) -> list[Any] | None:
 def _plain(batch: Any) -> Any:
     """A tokenizer's output is a mapping that PyTorch does not look into."""
     return dict(batch) if isinstance(batch, Mapping) else batch
+
+
+def _rows_of(tensor: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    # `index_select` copies rows of floats faster, but does not take every type of integer.
+    if tensor.is_floating_point():
+        return tensor.index_select(0, rows.ravel()).unflatten(0, rows.shape)
+    return tensor[rows]

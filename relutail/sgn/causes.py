@@ -1,5 +1,7 @@
 """Why a minibatch's gradient cannot be made from its examples' gradients, and what to do."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from relutail.adapters.model import Model, Randomness, cause_of
@@ -42,7 +44,11 @@ def of_failure(model: Model, error: Exception) -> NotAMean:
 
 
 def of_misfit(
-    model: Model, rows: np.ndarray, together: np.ndarray, apart: np.ndarray, round_off: RoundOff
+    model: Model,
+    rows: np.ndarray,
+    together: np.ndarray,
+    apart: np.ndarray,
+    round_off: Callable[[], RoundOff],
 ) -> NotAMean:
     """`together` is the gradient of these `rows`, and `apart` has each one's."""
     if known := _batch_norm(model):
@@ -61,7 +67,7 @@ def of_misfit(
     misfit = together - apart.mean(axis=0)
     if explains(apart.sum(axis=0), misfit):
         return a_sum()
-    if round_off.explains(misfit, len(rows)):
+    if round_off().explains(misfit, len(rows)):
         return NotAMean(ROUND_OFF, "probe in a wider float type")
     # With too few parameters, any gradient is some weighted sum of the others.
     if apart.shape[1] >= 2 * len(apart):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from relutail.sgn.sources.source import Source
+from relutail.sgn.sources.source import Source, sums_of
 from relutail.sgn.streams import Batches, Streams
 
 _NOTED = 0.5  # as a share of the noise's length
@@ -24,11 +24,8 @@ class RoundOff(NamedTuple):
         pair = list(map(Batches, rows.astype(np.int32), streams.seeds("round-off", 2)[:, None]))
 
         def difference() -> np.ndarray:
-            blocks = source.checked_batches(pair)
-            sums = np.vstack(
-                [np.asarray(folded.sums, np.float64)[:live] for folded, live in blocks]
-            )
-            return sums[0] - sums[1]
+            first, second = sums_of(source.checked_batches(pair))
+            return first - second
 
         with np.errstate(invalid="ignore"):
             before = difference()

@@ -8,7 +8,7 @@ import numpy as np
 from relutail.sgn import causes
 from relutail.sgn.gradients import Collector, Sample
 from relutail.sgn.round_off import RoundOff
-from relutail.sgn.sources.source import Source, even_share
+from relutail.sgn.sources.source import Source, even_share, sums_of
 from relutail.sgn.streams import Batches, Streams
 
 _FEWEST, _MOST, _BATCH_BYTES = 8, 64, 2**30  # of a batch that is checked
@@ -139,12 +139,9 @@ class Tabulator:
         return int(finite[np.argmax(np.nan_to_num(error[:, 0], nan=np.inf))])
 
     def _diagnosed(self, rows: np.ndarray) -> causes.NotAMean:
-        together = next(self._source.batches([Batches(rows[None], self._seeds[:1])]))
-        apart = self._source.examples(rows, self._seeds[rows])
-        sums = [np.asarray(folded.sums, np.float64)[:live] for folded, live in (together, *apart)]
-        return causes.of_misfit(
-            self._model, rows, sums[0][0], np.vstack(sums[1:]), self.round_off()
-        )
+        (together,) = sums_of(self._source.batches([Batches(rows[None], self._seeds[:1])]))
+        apart = sums_of(self._source.examples(rows, self._seeds[rows]))
+        return causes.of_misfit(self._model, rows, together, apart, self.round_off)
 
     def _cover(self) -> Batches:
         """Random batches of one size, which between them hold every example."""

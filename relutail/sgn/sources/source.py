@@ -21,6 +21,11 @@ class Block(NamedTuple):
     live: int
 
 
+def sums_of(blocks: Iterable[Block]) -> np.ndarray:
+    """The live rows' folded sums, on the host."""
+    return np.vstack([np.asarray(folded.sums, np.float64)[:live] for folded, live in blocks])
+
+
 class Source:
     def __init__(self, model: Model, sketch: Sketch) -> None:
         self.model, self.sketch = model, sketch
