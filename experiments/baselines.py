@@ -8,13 +8,23 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 REPLICAS, LR = 625, 0.005
 Run = Callable[[], np.ndarray]
 
 
-def textbook_jax(d: int, b: int, steps: int, task: str, algorithm: str) -> Run:
-    """jit(vmap(scan(step))), with a (b, d) draw and jax.grad in the step."""
+def textbook_jax(
+    d: int,
+    b: int,
+    steps: int,
+    task: str,
+    algorithm: str,
+    optimizer: str | None = None,
+    momentum: float | None = None,
+) -> Run:
+    """jit(vmap(scan(step))), with a (b, d) draw, jax.grad and an Optax update in the step."""
+    rule = getattr(optax, optimizer)(LR) if optimizer else optax.sgd(LR, momentum)
 
     def loss(w: jax.Array, x: jax.Array, y: jax.Array) -> jax.Array:
         if algorithm == "sgd":
@@ -26,19 +36,23 @@ def textbook_jax(d: int, b: int, steps: int, task: str, algorithm: str) -> Run:
         teacher = jax.random.normal(teacher_key, (d,)) * (task != "mixture")
 
         def step(carry: tuple, drawn: tuple) -> tuple[tuple, None]:
-            (w, total), (key, averaging) = carry, drawn
+            (w, opt_state, total), (key, averaging) = carry, drawn
             x = jax.random.normal(key, (b, d))
             if task == "mixture":
                 y = jax.random.bernoulli(jax.random.fold_in(key, 1), shape=(b,)).astype(x.dtype)
                 x = x * (2 - y)[:, None] + (2 * y - 1)[:, None] * jnp.eye(1, d)
             else:
                 y = jax.nn.relu(x @ teacher)
-            w = w - LR * jax.grad(loss)(w, x, y)
-            return (w, total + averaging * w), None
+            if task == "noisy":
+                y = y + jax.random.normal(jax.random.fold_in(key, 1), (b,))
+            change, opt_state = rule.update(jax.grad(loss)(w, x, y), opt_state, w)
+            w = optax.apply_updates(w, change)
+            return (w, opt_state, total + averaging * w), None
 
         window = max(1, steps // 8)
         drawn = jax.random.split(key, steps), jnp.arange(steps) >= steps - window
-        (_, total), _ = jax.lax.scan(step, (jnp.ones(d), jnp.zeros(d)), drawn)
+        start = jnp.ones(d)
+        (*_, total), _ = jax.lax.scan(step, (start, rule.init(start), jnp.zeros(d)), drawn)
         return total / window - teacher
 
     keys = jax.random.split(jax.random.key(0), REPLICAS)

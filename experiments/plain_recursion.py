@@ -44,6 +44,9 @@ def plain_recursion(
             velocity, square = 0.9 * velocity + 0.1 * gradient, 0.999 * square + 0.001 * gradient**2
             spread = np.sqrt(square / (1 - 0.999 ** (step + 1)))
             w = w - cell.lr * velocity / (1 - 0.9 ** (step + 1)) / (spread + 1e-8)
+        elif getattr(cell, "optimizer", None) == "rmsprop":
+            square = 0.9 * square + 0.1 * gradient**2
+            w = w - cell.lr * gradient / np.sqrt(square + 1e-8)
         else:
             velocity = cell.momentum * velocity + gradient
             w = w - cell.lr * velocity
@@ -62,6 +65,7 @@ def features(
         for other in vectors
     }
     found |= {"first coordinate": last[:, 0], "last coordinate": average[:, -1]}
+    found["fourth powers"] = (last**4).sum(axis=1) ** 0.25  # which a rotation would change
     found["distance between"] = np.linalg.norm(average - last, axis=1)
     found["neighbours"] = np.einsum("rd,rd->r", average, np.roll(average, 1, axis=0))
     # Replicas that never moved are one value in float64, and its neighbour in float32.

@@ -1,4 +1,4 @@
-"""Both engines at the paper's size, against figures from independent prototypes.
+"""The reduced and direct engines at the paper's size, against independent prototypes.
 
 python -m experiments.reference_table [--direct-up-to 1000]
 """

@@ -1,6 +1,6 @@
 """Time relutail beside the baselines, all in one run, on whatever device JAX finds.
 
-    python -m experiments.speed [cells] [shell] [saving] [scaling] [theory] [million]
+    python -m experiments.speed [cells] [optimizers] [shell] [saving] [scaling] [theory] [million]
 
 With no arguments it runs all but `million`. Use an idle machine. A baseline that would take minutes
 is timed over fewer steps and scaled up to 8,000.
@@ -31,6 +31,7 @@ from relutail import devices
 from relutail.gate import blocks
 from relutail.gate.engines import draws
 from relutail.gate.engines.program import SMALL_BATCH
+from relutail.gate.options import make_cell
 from relutail.results.folder import ResultFolder
 
 STEPS = 8000
@@ -42,6 +43,14 @@ CELLS = {
     "(100, 700) linear-update": ({"d": 100, "b": 700, "algorithm": "linear-update"}, 5000),
     "(100, 10) direct": ({"d": 100, "b": 10, "engine": "direct"}, 3),
     "(100, 10) mixture": ({"d": 100, "b": 10, "task": "mixture"}, 40),
+}
+NOISY, MOMENTUM = {"task": "noisy"}, {"task": "realizable", "momentum": 0.5}
+OPTIMIZER_CELLS = {
+    "noisy, Adam, (100, 10)": (NOISY | {"optimizer": "adam", "d": 100, "b": 10}, 20),
+    "noisy, Adam, (100, 700)": (NOISY | {"optimizer": "adam", "d": 100, "b": 700}, 300),
+    "noisy, RMSProp, (1000, 100)": (NOISY | {"optimizer": "rmsprop", "d": 1000, "b": 100}, 150),
+    "momentum, (100, 10)": (MOMENTUM | {"d": 100, "b": 10}, 60),
+    "momentum, (1000, 10)": (MOMENTUM | {"d": 1000, "b": 10}, 600),
 }
 
 
@@ -56,7 +65,12 @@ def seconds(work: Callable[[], object], repeats: int = 1) -> float:
 
 @cache
 def baseline(
-    make: Callable, d: int, b: int, task: str = "realizable", algorithm: str = "sgd"
+    make: Callable,
+    d: int,
+    b: int,
+    task: str = "realizable",
+    algorithm: str = "sgd",
+    **update: str | float,
 ) -> tuple[float, float]:
     """Seconds for a whole cell, and for its compilation."""
     if make is not baselines.textbook_jax:
@@ -65,7 +79,7 @@ def baseline(
         draws_timed = 5e10 if jax.default_backend() != "cpu" else 5e9 if b * d <= 1000 else 7e8
     steps = int(np.clip(draws_timed / (baselines.REPLICAS * b * d), 3, STEPS))
     began = time.perf_counter()
-    run = make(d, b, steps, task, algorithm)
+    run = make(d, b, steps, task, algorithm, **update)
     compiling = time.perf_counter() - began
     return seconds(run) * STEPS / steps, compiling
 
@@ -132,6 +146,25 @@ def cells() -> None:
         )
 
 
+def optimizers() -> None:
+    """Ours is timed before and after textbook JAX, since a shared machine's speed drifts."""
+    print("\nOne cell under an optimiser, in seconds.")
+    print(f"{'':29}{'engine':10}{'ours':>7}{'+compile':>9}{'JAX':>9}{'ratio':>8}{'target':>7}")
+    for name, (options, target) in OPTIMIZER_CELLS.items():
+        blocks.compile_once.cache_clear()
+        call = partial(relutail.simulate, progress=False, **options)
+        cold = seconds(call)
+        repeats = 3 if cold < 10 else 1
+        before = [seconds(call) for _ in range(repeats)]
+        textbook = baseline(baselines.textbook_jax, **options)[0]
+        warm = statistics.median(before + [seconds(call) for _ in range(repeats)])
+        print(
+            f"{name:29}{make_cell(**options).engine:10}{warm:7.2f}{cold:9.2f}{textbook:9.1f}"
+            f"{textbook / warm:8.1f}{target:7}",
+            flush=True,
+        )
+
+
 def in_new_process(*arguments: str, cache: str | None = None) -> tuple[float, float]:
     """Seconds and peak gigabytes of a `relutail` command, with only what `cache` has compiled."""
     # The launcher is small, since a child's peak memory starts from its parent's.
@@ -194,11 +227,12 @@ def saving() -> None:
 
 def scaling() -> None:
     print("\nTen times the usual size: seconds without compilation, and the command's peak memory.")
-    for options in ({"d": 100}, {"replicas": 6250}, {"steps": 80_000}, {"d": 100_000, "lr": 5e-5}):
+    sizes = [{"d": 100}, {"replicas": 6250}, {"steps": 80_000}, {"d": 100_000, "lr": 5e-5}]
+    for options in sizes + [NOISY | {"optimizer": "adam", "steps": n} for n in (8000, 80_000)]:
         relutail.simulate(**options)
         taken = seconds(partial(relutail.simulate, **options), 1 if "lr" in options else 3)
         line = [f"--{key}={value}" for key, value in options.items()]
-        print(f"{' '.join(line):24}{taken:7.2f} s {in_new_process('simulate', *line)[1]:6.2f} GB")
+        print(f"{' '.join(line):46}{taken:7.2f} s {in_new_process('simulate', *line)[1]:6.2f} GB")
 
 
 def million() -> None:
@@ -231,7 +265,9 @@ def theory() -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (cells, shell, saving, scaling, theory, million)}
+    parts = {
+        part.__name__: part for part in (cells, optimizers, shell, saving, scaling, theory, million)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts)[:-1], help=", ".join(parts))
     chosen = [parts[name] for name in parser.parse_args().parts]

@@ -7,8 +7,10 @@ import pickle
 import shutil
 import signal
 import subprocess
+import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import jax
@@ -21,6 +23,10 @@ from relutail.checks import InputError
 T = TypeVar("T")
 _HEARTBEAT_SECONDS = 15
 _JOIN_SECONDS = 120
+# Without it a GPU may add in another order each time, and a resumed run drift from an unbroken one.
+REPEATABLE_SUMS = {"xla_gpu_deterministic_ops": True}
+_PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
+_on_the_cpu = ContextVar("_on_the_cpu", default=False)
 _enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64  # moved in 0.8
 # JAX 0.7.0 has only the older name.
 use_mesh = getattr(jax, "set_mesh", None) or jax.sharding.use_mesh  # type: ignore[attr-defined]
@@ -54,7 +60,8 @@ def _unused_gpu() -> str | None:
     if smi:
         logging.getLogger("jax._src.xla_bridge").addFilter(not_said_below)
     try:
-        accelerated = on_accelerator()
+        with _sharing_the_card():
+            accelerated = on_accelerator()
     except RuntimeError as error:
         raise InputError(
             f"JAX cannot start its device ({str(error).splitlines()[0]}). Set JAX_PLATFORMS=cpu "
@@ -73,8 +80,36 @@ def _unused_gpu() -> str | None:
     return None
 
 
+@contextmanager
+def _sharing_the_card() -> Iterator[None]:
+    """Around JAX's start, at which it would keep three quarters of a GPU's memory from PyTorch."""
+    if "torch" not in sys.modules or _PREALLOCATE in os.environ:
+        yield
+        return
+    os.environ[_PREALLOCATE] = "false"
+    try:
+        yield
+    finally:
+        del os.environ[_PREALLOCATE]
+
+
+@contextmanager
+def on_the_cpu() -> Iterator[None]:
+    """JAX's work in this thread stays off an accelerator, whose memory it would never give back."""
+    try:
+        cpu = jax.local_devices(backend="cpu")[0]
+    except RuntimeError:  # the user's JAX_PLATFORMS leaves the CPU out
+        cpu = None
+    token = _on_the_cpu.set(cpu is not None)
+    try:
+        with jax.default_device(cpu):
+            yield
+    finally:
+        _on_the_cpu.reset(token)
+
+
 def on_accelerator() -> bool:
-    return jax.default_backend() != "cpu"
+    return not _on_the_cpu.get() and jax.default_backend() != "cpu"
 
 
 @contextmanager

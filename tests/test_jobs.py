@@ -13,7 +13,7 @@ import pytest
 import xarray as xr
 
 import relutail
-from relutail import progress
+from relutail import pacing, progress
 from relutail.api import gate_job
 from relutail.gate import plan
 from relutail.gate.options import Cell
@@ -113,8 +113,8 @@ def test_sweeps_share_a_folder_only_along_their_axes(tmp_path, computed):
 def test_a_long_cell_carries_on_from_where_it_was_stopped(tmp_path, monkeypatch, damage, options):
     cell, reports = {"d": 3, "b": 2, "replicas": 16, "steps": 400} | options, []
     unbroken = relutail.simulate(**cell)
-    monkeypatch.setattr(plan, "_SECONDS_A_LEG", 1e-5)
-    monkeypatch.setattr(gate_job, "_SECONDS_BETWEEN_CHECKPOINTS", 0)
+    monkeypatch.setattr(plan, "_SECONDS_A_CALL", 1e-5)
+    monkeypatch.setattr(pacing.Timer, "is_due", lambda _: True)
 
     def stop_late(done, total):
         if done > 0.8 * total:

@@ -8,7 +8,7 @@ from typing import Any
 import xarray as xr
 
 from relutail import devices, jobs
-from relutail.api.gate_job import GateJob
+from relutail.api.choose_job import choose_job
 from relutail.gate.options import Cell
 from relutail.gate.sweeps import paper_sweep
 from relutail.options import Saving, keywords_of, table
@@ -74,7 +74,8 @@ def sweep_batch(**options: Any) -> xr.Dataset:
 
 def _run(command: str, options: dict[str, Any], samples: bool | Path | None = False) -> xr.Dataset:
     saving = Saving.taken_from(options)
-    job = GateJob(command, options, samples or False, saving.overwrite)
+    out = None if saving.out is None else Path(saving.out)
+    job = choose_job(command, options, samples or False, saving.overwrite, lambda _: out)
     if not devices.is_leader():
         saving = Saving(progress=saving.progress or False)
     result = jobs.run(job, saving)

@@ -1,7 +1,6 @@
 """A sweep or a single cell as a job: it trains only the cells, and the steps, not yet saved."""
 
 import math
-import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from pathlib import Path
@@ -28,25 +27,26 @@ from relutail.results.gate.cells import Record, axes_of, records_of, result_of, 
 from relutail.results.samples import check_samples_file, write_samples
 from relutail.version import __version__
 
-_SECONDS_BETWEEN_CHECKPOINTS = 15
 _LONG_RUN_SECONDS = 2 * 3600
+_ON_DIRECT = (
+    "This run was begun on the direct engine, and stays on it. In a new folder it would take a "
+    "much faster one, with the same law."
+)
 
 
 class GateJob(jobs.Job):
     kind = "gate"
 
     def __init__(
-        self, command: str, given: dict[str, Any], samples: bool | Path, overwrite: bool
+        self, command: str, given: dict[str, Any], samples: bool | Path, on_direct: bool = False
     ) -> None:
         """`command` is simulate or sweep. `samples` are wanted in the result, or in a file."""
         self.name, self._samples, self._gpu_warning = command, samples, devices.start()
-        self._sweep = Sweep(given)
+        self._given, self._sweep, self._on_direct = given, Sweep(given, on_direct), on_direct
         if command == "simulate" and self._sweep.listed:
             name = self._sweep.listed[0]
             raise InputError(f"simulate takes one value of {name}. Use sweep for several.")
         self.cells, self._axes = self._sweep.cells, self._sweep.axes
-        for cell in self.cells:
-            check_memory(cell, bool(samples))
         self._settings = {cell: self._sweep.settings(cell) for cell in self.cells}
         self._has_code = any(vars(cell) != self._settings[cell] for cell in self.cells)
         cells = [without_older_values(Cell, one) for one in self._settings.values()]
@@ -57,10 +57,19 @@ class GateJob(jobs.Job):
             if command == "simulate"
             or (name not in self._axes and all(one.get(name) == value for one in cells))
         }
-        if isinstance(samples, Path) and devices.is_leader():
-            check_samples_file(samples, self.identity, overwrite)
         self._records: dict[frozenset, Record] = {}
         self.warnings: list[Note] = []  # of the cells that were asked for
+
+    def on_direct_engine(self) -> "GateJob":
+        """The same request, with momentum and optimisers on the direct engine."""
+        return GateJob(self.name, self._given, self._samples, on_direct=True)
+
+    def check(self, overwrite: bool) -> None:
+        """Refuse now what would not fit in memory, or could not be written."""
+        for cell in self.cells:
+            check_memory(cell, bool(self._samples))
+        if isinstance(self._samples, Path) and devices.is_leader():
+            check_samples_file(self._samples, self.identity, overwrite)
 
     def resume(self, saved: xr.Dataset, path: Path, tell: Callable[[Note], None]) -> None:
         """Sweeps may share a folder if they differ only along an axis of one or the other."""
@@ -91,17 +100,18 @@ class GateJob(jobs.Job):
         missing = [c for c in self.cells if self._samples or self._key(c) not in self._records]
         snapshots = devices.from_leader(self._snapshots(missing, context))
         left = {
-            c: 1 - int(snapshots[c]["done"]) / c.steps if c in snapshots else 1 for c in missing
+            c: 1 - snapshots[c]["done"].mean() / c.steps if c in snapshots else 1 for c in missing
         }
         for cell in missing:
             left[cell] += far_tail.work(cell) / plan.work(cell)
         total, done = math.fsum(plan.work(cell) * share for cell, share in left.items()), 0.0
         if self._gpu_warning:
             context.tell(Note(self._gpu_warning, "warning"))
+        if self._on_direct and missing:
+            context.tell(Note(_ON_DIRECT))
         seconds = math.fsum(plan.rough_seconds(cell) * share for cell, share in left.items())
         if seconds > _LONG_RUN_SECONDS:
             context.tell(Note(f"This run may take about {in_words(seconds)} here.", "warning"))
-        due = time.monotonic() + _SECONDS_BETWEEN_CHECKPOINTS
 
         def advanced(work: float) -> None:
             nonlocal done
@@ -109,10 +119,10 @@ class GateJob(jobs.Job):
             context.report(total if done > total * (1 - 1e-9) else done, total)
 
         def paused(training: Sequence[InTraining | CellClimb]) -> None:
-            nonlocal due
-            if context.saving and not self._has_code and time.monotonic() >= due:
-                context.changed({_file(one.cell): packed(one.snapshot()) for one in training})
-                due = time.monotonic() + _SECONDS_BETWEEN_CHECKPOINTS
+            if context.saving and not self._has_code:
+                context.changed(
+                    {checkpoint_file(one.cell): packed(one.snapshot()) for one in training}
+                )
 
         sample, device = xr.Dataset(), devices.describe_devices()
         with closing(
@@ -123,7 +133,7 @@ class GateJob(jobs.Job):
                 values |= {"device": device}
                 record = Record(self._settings[cell], values, notes, curve, survival(replicas))
                 self._records[self._key(cell)] = record
-                context.changed({} if self._has_code else {_file(cell): None})
+                context.changed({} if self._has_code else {checkpoint_file(cell): None})
                 if self._samples:
                     sample = raw_sample(replicas)
                 del replicas  # it can fill the memory that the next cell needs
@@ -135,18 +145,26 @@ class GateJob(jobs.Job):
             context.tell(Note(f"The folder also keeps its earlier cells: {others:,}."))
         said = dict.fromkeys(note for record in asked for note in record.notes)
         self.warnings = [note for note in said if note.kind == "warning"]
-        result = unpack(result_of(asked, self._sweep.axes, self.name))
+        result = unpack(self._result_of(asked, self._sweep.axes))
         return result.assign(sample) if self._samples is True else result
 
     def to_save(self) -> xr.Dataset | None:
         records = list(self._records.values())
-        return result_of(records, self._axes, self.name) if records else None
+        return self._result_of(records, self._axes) if records else None
+
+    def _result_of(self, records: list[Record], axes: Sequence[str]) -> xr.Dataset:
+        result = result_of(records, axes, self.name)
+        # So that `choose_job` does not take the user's choice for an earlier release's.
+        asked = self._given.get("engine") == "direct"
+        return result.assign_attrs(engine_asked_for="direct") if asked else result
 
     def _key(self, cell: Cell) -> frozenset:
         return _key(self._settings[cell])
 
     def _snapshots(self, cells: list[Cell], context: jobs.Context) -> dict[Cell, Snapshot]:
-        found = {c: unpacked(context.read, _file(c)) for c in ([] if self._has_code else cells)}
+        found = {
+            c: unpacked(context.read, checkpoint_file(c)) for c in ([] if self._has_code else cells)
+        }
         return {cell: snapshot for cell, snapshot in found.items() if snapshot is not None}
 
 
@@ -160,7 +178,7 @@ def _key(settings: dict[str, Any]) -> frozenset:
     return frozenset(settings.items())
 
 
-def _file(cell: Cell) -> str:
+def checkpoint_file(cell: Cell) -> str:
     """Another version's state may mean something else, so it has another name."""
     settings = without_older_values(Cell, vars(cell))
     return f"checkpoint-{jobs.digest([settings, __version__])[:16]}.npz"

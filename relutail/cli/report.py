@@ -13,12 +13,16 @@ from relutail.results import views
 from relutail.results.kind import Table
 
 
+def default_folder(job: jobs.Job, name: str) -> Path:
+    """One that only this job is named after."""
+    readable = re.sub(r"[^\w.]+", "-", name).strip("-.")[:80]
+    return Path("results", f"{readable}-{jobs.digest(job.identity)[:6]}")
+
+
 def run_and_print(
     job: jobs.Job, name: str, out: Path | None, overwrite: bool, as_json: bool
 ) -> xr.Dataset:
-    """By default the folder is one that only this job is named after."""
-    readable = re.sub(r"[^\w.]+", "-", name).strip("-.")[:80]
-    out = out or Path("results", f"{readable}-{jobs.digest(job.identity)[:6]}")
+    out = out or default_folder(job, name)
     show = partial(print_result, as_json=as_json)
     result = jobs.run(job, Saving(out=out, overwrite=overwrite), lambda n: warn(str(n)), show)
     warn(f"Saved result.nc, table.csv and figure.png in {out}")

@@ -80,18 +80,21 @@ def _run(
     overwrite: bool,
 ) -> None:
     from relutail import devices, jobs
+    from relutail.api.choose_job import choose_job
     from relutail.api.gate_job import GateJob
-    from relutail.cli.report import run_and_print
+    from relutail.cli.report import default_folder, run_and_print
 
-    job = GateJob(
-        "simulate" if command == "simulate" else "sweep", options, samples or False, overwrite
-    )
+    def folder_of(job: GateJob) -> Path:
+        first = job.cells[0]
+        fixed = (f"{name}{getattr(first, name)}" for name in _IN_FOLDER_NAME.get(command, ()))
+        return out or default_folder(job, "-".join([command, first.task, *fixed]))
+
+    kind = "simulate" if command == "simulate" else "sweep"
+    job = choose_job(kind, options, samples or False, overwrite, folder_of)
     if not devices.is_leader():
         jobs.run(job, Saving(progress=False), lambda note: warn(str(note)))
         return
-    first = job.cells[0]
-    fixed = (f"{name}{getattr(first, name)}" for name in _IN_FOLDER_NAME.get(command, ()))
-    run_and_print(job, "-".join([command, first.task, *fixed]), out, overwrite, as_json)
+    run_and_print(job, "", folder_of(job), overwrite, as_json)
     if job.warnings:
         said = "\n".join(map(str, job.warnings))
         warn(said if as_json else "Some rows have a warning: see the notes.")

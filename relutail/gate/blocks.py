@@ -13,10 +13,10 @@ from relutail import devices
 from relutail.gate.engines.clock import Clock
 from relutail.gate.engines.program import Program
 from relutail.gate.engines.stretch import (
-    ENGINES,
     PARAMETER_SPLITS,
     PARAMETER_TYPES,
     SPLIT,
+    STATES,
     WHOLE,
     Shape,
     stretch,
@@ -41,13 +41,13 @@ def compiled(group: Group, mesh: Mesh, **compiler_options: Any) -> Callable:
         return jax.ShapeDtypeStruct(size, leaf.dtype, sharding=NamedSharding(mesh, split))
 
     with settings_for(cell):
-        state = ENGINES[cell.engine].initial(cell, next(origins(cell)))
+        state = STATES[cell.engine].initial(cell, next(origins(cell)))
         p = parameters([cell], np.arange(1), np.zeros((1, 1)))
         step = jax.ShapeDtypeStruct((), np.int32, sharding=NamedSharding(mesh, WHOLE))
         leaves, structure = jax.tree.flatten(
             (
                 jax.tree.map(like, p, PARAMETER_SPLITS),
-                jax.tree.map(lambda leaf: like(leaf[None], SPLIT), state),
+                jax.tree.map(lambda leaf: like(_padded(group, leaf)[None], SPLIT), state),
                 Clock(*[step] * len(Clock._fields)),
             )
         )
@@ -62,16 +62,16 @@ def compile_once(
     return stretch(program, shape, mesh).lower(*structure.unflatten(leaves)).compile(dict(options))
 
 
-def call_ends(group: Group, begin: int, end: int) -> range:
-    """The steps after `begin`, up to `end`, at which a call ends. They count back from the last."""
-    size = group.steps_a_call
-    return range(begin + 1 + (group.cells[0].steps - begin - 1) % size, end + 1, size)
+def call_ends(group: Group, begin: int) -> range:
+    """The steps after `begin` at which a call ends. They count back from the last."""
+    size, steps = group.steps_a_call, group.cells[0].steps
+    return range(begin + 1 + (steps - begin - 1) % size, steps + 1, size)
 
 
 def advance_block(
-    group: Group, advance: Callable, cells: Sequence[InTraining], rows: slice, end: int
-) -> Iterator[int]:
-    """Train these `rows` of each cell up to step `end`, yielding the steps that each call took."""
+    group: Group, advance: Callable, cells: Sequence[InTraining], rows: slice, begin: int
+) -> Iterator[tuple[int, Callable[[], None]]]:
+    """Train these `rows` of each cell from step `begin` to the end, as `pacing.Calls` does."""
     first, count, stride = cells[0], rows.stop - rows.start, group.shape.stride
     # Spare slots and lanes repeat the last cell and replica.
     slots = [cells[min(slot, len(cells) - 1)] for slot in range(group.shape.slots)]
@@ -79,13 +79,18 @@ def advance_block(
     norms = np.stack([slot.teacher_norm[lanes] for slot in slots])
     p = parameters([slot.cell for slot in slots], lanes, norms)
     p = jax.tree.map(devices.scatter, p, PARAMETER_SPLITS)
-    state = jax.tree.map(
-        lambda *leaves: devices.scatter(np.stack([leaf[lanes] for leaf in leaves]), SPLIT),
-        *(slot.state for slot in slots),
-    )
 
-    begin, steps = first.done, first.cell.steps
-    for stop in call_ends(group, begin, end):
+    def stacked(*leaves: np.ndarray) -> jax.Array:
+        return devices.scatter(np.stack([_padded(group, leaf[lanes]) for leaf in leaves]), SPLIT)
+
+    def copy_to_host() -> None:
+        reached = jax.tree.leaves(devices.gather(state))
+        for slot, cell in enumerate(cells):
+            for kept, leaf in zip(jax.tree.leaves(cell.state), reached, strict=True):
+                kept[rows] = leaf[slot, :count, *map(slice, kept.shape[1:])]
+
+    state, steps = jax.tree.map(stacked, *(slot.state for slot in slots)), first.cell.steps
+    for stop in call_ends(group, begin):
         start = begin - (begin - steps) % stride
         clock = Clock(*np.array([start, begin, stop, steps - first.cell.window, len(cells)], "i4"))
         moved, *seen = advance(p, state, clock)
@@ -102,13 +107,15 @@ def advance_block(
         records = history[(first.steps[due] - start) // stride - 1, :, : len(cells), :count]
         for cell, own in zip(cells, records.transpose(2, 3, 0, 1), strict=True):
             cell.history[rows, due] = own
-        yield stop - begin
         state, begin = moved, stop
+        yield stop, copy_to_host
 
-    final = jax.tree.leaves(devices.gather(state))
-    for slot, cell in enumerate(cells):
-        for kept, leaf in zip(jax.tree.leaves(cell.state), final, strict=True):
-            kept[rows] = leaf[slot, :count]
+
+def _padded(group: Group, leaf: np.ndarray) -> np.ndarray:
+    """A leaf of one cell's state, with zeros for the coordinates that only wider cells have."""
+    if not group.program.pads_coordinates or leaf.ndim < 2:
+        return leaf
+    return np.pad(leaf, ((0, 0), (0, group.program.d - leaf.shape[1])))
 
 
 def parameters(cells: Sequence[Cell], replica: np.ndarray, teacher_norm: np.ndarray) -> Parameters:

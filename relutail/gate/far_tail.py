@@ -1,4 +1,4 @@
-"""A cell's far tail: either engine's own step, as the chain of a weighted ensemble."""
+"""A cell's far tail: its engine's own step, as the chain of a weighted ensemble."""
 
 import math
 from dataclasses import dataclass, replace
@@ -14,9 +14,9 @@ from relutail.ensemble.population import ENSEMBLES
 from relutail.ensemble.rounds import Chain
 from relutail.ensemble.run import SLOTS, Climb, Snapshot
 from relutail.gate import blocks, optimizers, plan
-from relutail.gate.engines import direct, in_turn, reduced, scaling, side_by_side
+from relutail.gate.engines import reduced, scaling, stretch, update
 from relutail.gate.engines.clock import Clock
-from relutail.gate.engines.program import Form, Program
+from relutail.gate.engines.program import Program
 from relutail.gate.options import Cell
 from relutail.gate.replicas import InTraining
 from relutail.gate.tasks import TASKS, Parameters
@@ -35,12 +35,12 @@ class CellClimb(Climb):
     def __init__(self, trained: InTraining, snapshot: Snapshot | None = None) -> None:
         self.cell, self._trained = (cell := trained.cell), trained
         (group,) = plan.groups_for([cell])
-        program = group.program
+        program = replace(group.program, in_step=False)  # an entrant's state is from the past
         if program.attempts is not None:  # a stretch is never repeated, so failure must not occur
             program = replace(program, attempts=2 * program.attempts)
         step, options = _Step(program, group.shape.tiles), tuple(blocks.WIDEST_VECTORS.items())
         super().__init__(
-            Chain(step, _level, cell.uses_optax, options),
+            Chain(step, _level, program.in_float64, options),
             blocks.parameters([cell], np.arange(1), np.full((1, 1), teacher_norm(cell))),
             trained.state,
             seed=cell.seed,
@@ -93,18 +93,13 @@ class _Step:
         teachers = jnp.broadcast_to(p.teacher_norm, (1, len(slots)))
         p = Parameters(**vars(p) | {"replica": FIRST_SLOT + slots[None], "teacher_norm": teachers})
         if self.program.optimizer is not None:
-            state = state._replace(optimizer=optimizers.rekeyed(state.optimizer, slots, number))
+            state = state._replace(opt_state=optimizers.rekeyed(state.opt_state, slots, number))
         clock = Clock(number, number, number + 1, window_opens=_NEVER, cells=1)
-        stride = p, jax.tree.map(lambda leaf: leaf[None], state), number[None], clock
-        if self.program.form is Form.DIRECT:
-            moved: Any = direct.take_stride(self.program, *stride)[0]
-        elif self.program.accelerator:
-            moved = side_by_side.take_stride(self.program, self.tiles, *stride)[0]
-        else:
-            moved = in_turn.take_stride(self.program, *stride)[0]
-        return jax.tree.map(lambda leaf: leaf[0], moved)
+        state = stretch.replicas_last(self.program, jax.tree.map(lambda leaf: leaf[None], state))
+        moved, _ = stretch.strider(self.program, self.tiles)(p, state, number[None], clock)
+        return jax.tree.map(lambda leaf: leaf[0], stretch.replicas_first(self.program, moved))
 
 
 def _level(state: Any) -> Array:
-    square, _ = direct.observe(state) if isinstance(state, direct.State) else reduced.observe(state)
+    square, _ = update.observe(state) if isinstance(state, update.State) else reduced.observe(state)
     return scaling.log_norm(square, state.exponent)

@@ -5,6 +5,7 @@ Optax is slow to import and the reduced engine needs none of it, so it is import
 
 import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, lru_cache, partial
 from typing import Any
 
@@ -21,6 +22,18 @@ _NEEDS_THE_LOSS = (
     "needs the loss itself, as line searches and Polyak's step do, and is given only gradients "
     "here. Choose another, such as adam; L-BFGS runs without its line search, as "
     "optimizer=lambda lr: optax.lbfgs(lr, linesearch=None)."
+)
+# These move the real coordinates in the same way when further ones are appended, whose weights and
+# gradients are 0. One that averages over coordinates, as Adafactor does, would not.
+IGNORE_PADDING = (
+    *("adabelief", "adadelta", "adagrad", "adam", "adamax", "adamaxw", "adamw", "adan", "amsgrad"),
+    *("fromage", "lamb", "lars", "lion", "nadam", "nadamw", "novograd", "radam", "rmsprop"),
+    *("rprop", "sgd", "yogi"),
+)
+# These take steps of at most a few times lr in each coordinate, so they cannot run far away.
+BOUNDED_STEPS = (
+    *("adam", "adamax", "adamaxw", "adamw", "amsgrad"),
+    *("lion", "nadam", "nadamw", "rmsprop"),
 )
 
 
@@ -48,6 +61,11 @@ def check_name(option: str, name: str) -> str:
 def is_ready_made(optimizer: Any) -> bool:
     """Whether it came with its own step size."""
     return not (optimizer is None or isinstance(optimizer, str) or callable(optimizer))
+
+
+def is_among(optimizer: Any, names: tuple[str, ...]) -> bool:
+    """Whether it is one of these, by its name or as Optax's own function."""
+    return any(optimizer == name or optimizer is named().get(name) for name in names)
 
 
 def build(optimizer: Any, lr: Any) -> Any:
@@ -135,6 +153,41 @@ def update(made: Any, gradient: Any, memory: Any, weights: Any) -> tuple[Any, An
     return change, jax.tree.map(
         lambda new, old: jnp.asarray(new, old.dtype), without_keys(state), memory
     )
+
+
+def update_each(
+    make: Callable[[jax.Array], Any],
+    lr: jax.Array,
+    gradient: jax.Array,
+    opt_state: Any,
+    weights: jax.Array,
+    in_step: bool,
+) -> tuple[jax.Array, Any]:
+    """`update` by the optimiser `make(lr)`, for the replicas on the axes after the gradient's
+    first. Each goes alone, since an optimiser may take norms of what it is given.
+
+    Replicas that are `in_step` share their counts of steps. Adam's corrections for its bias, which
+    take a tenth of a run's time otherwise, are then worked out once.
+    """
+    replicas = gradient.shape[1:]
+
+    def one_replica(lr: jax.Array, *arguments: Any) -> tuple[jax.Array, Any]:
+        return update(make(lr), *arguments)
+
+    def sharing(is_shared: Callable[[jax.Array], bool]) -> tuple[jax.Array, Any]:
+        axes = jax.tree.map(lambda leaf: None if is_shared(leaf) else -1, opt_state)
+        given = jax.tree.map(lambda leaf: leaf.ravel()[0] if is_shared(leaf) else leaf, opt_state)
+        each = one_replica
+        for _ in replicas:
+            each = jax.vmap(each, (-1, -1, axes, -1), (-1, axes))
+        change, moved = each(jnp.broadcast_to(lr, replicas), gradient, given, weights)
+        return change, jax.tree.map(lambda x, old: jnp.broadcast_to(x, old.shape), moved, opt_state)
+
+    if in_step:
+        # `vmap` refuses if a count depends on the gradient, as under `optax.apply_if_finite`.
+        with suppress(ValueError):
+            return sharing(lambda leaf: leaf.shape == replicas and leaf.dtype.kind == "i")
+    return sharing(lambda leaf: False)
 
 
 def trial_step(made: Any, weights: Any) -> tuple[Any, Any]:

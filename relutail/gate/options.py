@@ -186,8 +186,8 @@ class Cell(Recursion):
     engine: Option[str] = Option(
         str,
         "auto",
-        partial(checks.choice, options=("auto", "direct", "reduced")),
-        "auto, direct or reduced.",
+        partial(checks.choice, options=("auto", "reduced", "projected", "direct")),
+        "reduced, projected or direct; auto takes the fastest that is exact.",
     )
     far_tail: Option[bool] = Option(
         bool,
@@ -205,6 +205,11 @@ class Cell(Recursion):
 
 def _uses_optax(s: Settings) -> bool:
     return s["optimizer"] not in (None, "sgd")
+
+
+def takes_plain_steps(s: Settings) -> bool:
+    """Whether there is neither momentum nor an optimiser. A result may spell the latter "none"."""
+    return not s["momentum"] and s["optimizer"] in (None, "none", "sgd")
 
 
 def make_cell(where_they_apply: Collection[str] = (), /, **given: Any) -> Cell:
@@ -236,12 +241,16 @@ def make_cell(where_they_apply: Collection[str] = (), /, **given: Any) -> Cell:
 
 
 def _engine(s: Settings) -> str:
-    inexact = {
-        "inputs that are not normal": s["inputs"] != "normal",
-        "momentum": s["momentum"] > 0,
-        "an optimizer": _uses_optax(s),
+    """The one that was asked for if it is exact, or the fastest that is."""
+    not_normal = "inputs that are not normal" if s["inputs"] != "normal" else None
+    obstacles = {
+        "reduced": not_normal or ("an optimizer" if _uses_optax(s) else None),
+        "projected": not_normal,
+        "direct": None,
     }
-    obstacle = next((what for what, present in inexact.items() if present), None)
-    if s["engine"] == "reduced" and obstacle:
-        raise InputError(f"The reduced engine is not exact with {obstacle}. Use engine direct.")
-    return "direct" if obstacle or s["engine"] == "direct" else "reduced"
+    fastest = next(engine for engine, obstacle in obstacles.items() if obstacle is None)
+    if obstacle := obstacles.get(s["engine"]):
+        raise InputError(
+            f"The {s['engine']} engine is not exact with {obstacle}. Use engine {fastest}."
+        )
+    return fastest if s["engine"] == "auto" else s["engine"]

@@ -4,15 +4,16 @@ From the largest piece of work to the smallest:
 
 - A *group* is the cells that one compiled program trains together.
 - A *block* is some of the group's replicas, the same ones of each cell, on the devices at once.
-- A *leg* is the steps that every block takes before the group may be saved.
-- A *call* is the steps that a block takes before the host looks up, for progress and Ctrl-C.
+- A *call* is the steps that a block takes before the host looks up, for progress, checkpoints
+  and Ctrl-C.
 - A *stride* is the steps between two records of the error.
 
 Work is counted in *values*: the numbers that a step draws or touches for one replica.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import jax
 import numpy as np
@@ -30,7 +31,8 @@ _FEWEST_REPLICAS_FOR_A_THREAD = 64  # below this, a further thread costs more th
 _VECTOR_LANES = 16  # of float32 in the widest register
 _MOST_REPLICAS_IN_A_GROUP = 2**21  # over its cells, whose states the host holds at once
 _VALUES_TO_MOVE = 16  # what a reduced step costs apart from its batch
-_SECONDS_A_CALL, _SECONDS_A_LEG = 0.2, 25
+_VALUES_A_COORDINATE = 2  # and a projected step, for each of d
+_SECONDS_A_CALL = 0.2
 _SLOWER_WITH_OTHER_INPUTS = 4  # which come from JAX's own generator
 
 
@@ -38,7 +40,7 @@ _SLOWER_WITH_OTHER_INPUTS = 4  # which come from JAX's own generator
 class Capacity:
     """What suits one device, or one core of a CPU."""
 
-    values_a_second: float  # a round figure, which decides only how long calls and legs are
+    values_a_second: float  # a round figure, which decides only how long calls are
     values_a_step: int  # a CPU wants a block's step to stay in cache, and a GPU wants to be full
     replicas: int  # in a block
     cells: int  # in a group
@@ -58,15 +60,15 @@ class Group:
     shape: Shape
     replicas_a_block: int
     steps_a_call: int
-    steps_a_leg: int
 
 
-def groups_for(cells: Sequence[Cell], done: Mapping[Cell, int] | None = None) -> list[Group]:
-    """The groups that train `cells`, some of which have `done` steps already."""
+def groups_for(cells: Sequence[Cell], done: Mapping[Cell, np.ndarray] | None = None) -> list[Group]:
+    """The groups that train `cells`, some of whose replicas have `done` steps already."""
     alike: dict[tuple, list[Cell]] = {}
     for cell in cells:
         program = program_of(cell)
-        key: tuple = program, cell.replicas, cell.steps, cell.window, (done or {}).get(cell, 0)
+        begun = done[cell].tobytes() if done and cell in done else None
+        key: tuple = program, cell.replicas, cell.steps, cell.window, begun
         if not program.accelerator:  # where a group's cells share their draws
             key += (cell.seed,)
         alike.setdefault(key, []).append(cell)
@@ -100,34 +102,39 @@ def _threads(cell: Cell) -> int:
     return min(devices.threads(), _parts(cell.replicas, _FEWEST_REPLICAS_FOR_A_THREAD))
 
 
-def _values(cell: Cell) -> int:
+def _values(cell: Cell, padded_d: int = 0) -> int:
     program = program_of(cell)
     if program.form is Form.DIRECT:
         return (cell.b + 4) * cell.d  # the batch, and four vectors of state
+    coordinates = max(cell.d, padded_d) if cell.engine == "projected" else 0
+    to_move = _VALUES_TO_MOVE + _VALUES_A_COORDINATE * coordinates
     if program.form is Form.WISHART:
-        return _VALUES_TO_MOVE + program.task.gated * cell.b // 32  # a bit for each gate
+        return to_move + program.task.gated * cell.b // 32  # a bit for each gate
     halved = program.skips_shut_gates and not program.accelerator
-    return _VALUES_TO_MOVE + (2 + 2 * program.task.noisy) * cell.b // (1 + halved)
+    return to_move + (2 + 2 * program.task.noisy) * cell.b // (1 + halved)
 
 
-def _groups(program: Program, cells: list[Cell]) -> Iterator[Group]:
+def _groups(program: Program, cells: list[Cell]) -> list[Group]:
     """Groups of equal shape, so that they compile once."""
     capacity, first = ACCELERATOR if program.accelerator else CPU, cells[0]
     if program.accelerator:
         program = replace(program, b=max(cell.b for cell in cells))
-    heaviest = max(map(_values, cells))
+    if program.pads_coordinates:
+        program = replace(program, d=max(cell.d for cell in cells))
+    values_of = partial(_values, padded_d=program.d)
+    heaviest = max(map(values_of, cells))
     replicas_a_block, per_device = _block(program, first, heaviest, capacity)
 
     room = min(capacity.cells, max(1, _MOST_REPLICAS_IN_A_GROUP // first.replicas))
     if program.accelerator:
         room = min(room, max(1, _most_replicas(heaviest, capacity) // per_device))
-    elif program.form is Form.DIRECT:
+    elif program.engine != "reduced":
         room = 1
     size = _even_share(len(cells), room)
     parts = [tuple(cells[start : start + size]) for start in range(0, len(cells), size)]
 
     stride = stride_of(first)
-    values = per_device * max(sum(map(_values, part)) for part in parts)
+    values = per_device * max(sum(map(values_of, part)) for part in parts)
     affordable = int(capacity.values_a_second * _SECONDS_A_CALL / values)
     if program.accelerator:  # which runs every stride that it was compiled for, live or not
         slots = size
@@ -137,32 +144,29 @@ def _groups(program: Program, cells: list[Cell]) -> Iterator[Group]:
         records = _even_share(_parts(first.steps, stride), max(1, most))
         steps_a_call = records * stride
     else:
-        slots, records = 1 if program.form is Form.DIRECT else capacity.cells, capacity.records
+        slots, records = capacity.cells if program.engine == "reduced" else 1, capacity.records
         steps_a_call = min(affordable // stride, records) * stride or 1
     tiles = 0
     if program.accelerator and program.form is Form.TILED:
         tiles = max(sum(_parts(cell.b, program.tile) for cell in part) for part in parts)
     shape = Shape(slots, per_device * jax.device_count(), tiles, stride, records)
-
-    for part in parts:
-        seconds_a_call = sum(map(rough_seconds, part)) * steps_a_call / first.steps
-        # Long calls are cut short, so that a million replicas are still saved in good time.
-        steps_a_leg = int(steps_a_call * _SECONDS_A_LEG / seconds_a_call)
-        if steps_a_leg < steps_a_call and not program.accelerator:
-            call = steps_a_leg = steps_a_leg // stride * stride or 1
-        else:
-            call, steps_a_leg = steps_a_call, max(1, steps_a_leg // steps_a_call) * steps_a_call
-        yield Group(part, program, shape, replicas_a_block, call, steps_a_leg)
+    return [Group(part, program, shape, replicas_a_block, steps_a_call) for part in parts]
 
 
 def _block(program: Program, cell: Cell, values: int, capacity: Capacity) -> tuple[int, int]:
     """The replicas of each cell in a block, and how many of them, with padding, a device gets."""
+    most = _most_replicas(values, capacity)
     if not program.accelerator and program.form is not Form.DIRECT:
         # By the program's bound and not by b, so that a cell's block is the same in any sweep.
-        values = 2 * program.b if program.form is Form.TILED else 1
-        capacity = replace(capacity, values_a_step=_CPU_STORED_VALUES)
-    count, multiple = jax.device_count(), 1 if program.form is Form.DIRECT else _VECTOR_LANES
-    most = count * max(multiple, _most_replicas(values, capacity))
+        examples = 2 * program.b if program.form is Form.TILED else 1
+        most = min(
+            _most_replicas(examples, replace(capacity, values_a_step=_CPU_STORED_VALUES)),
+            _most_replicas(max(program.d, 1), capacity),
+        )
+    # Replicas fill the vector lanes, unless each is so large that its coordinates do.
+    alone = program.form is Form.DIRECT or program.d > capacity.values_a_step // 2
+    count, multiple = jax.device_count(), 1 if alone else _VECTOR_LANES
+    most = count * max(multiple, most)
     replicas = _even_share(_parts(cell.replicas, _threads(cell)), most)
     return replicas, _parts(replicas, count * multiple) * multiple
 

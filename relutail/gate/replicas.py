@@ -10,7 +10,8 @@ import numpy as np
 from relutail import devices
 from relutail.checks import InputError
 from relutail.ensemble.reading import FarTail
-from relutail.gate.engines.stretch import ENGINES
+from relutail.gate.engines.program import program_of
+from relutail.gate.engines.stretch import STATES
 from relutail.gate.options import Cell
 from relutail.gate.origins import origins
 from relutail.gate.plan import recorded_steps
@@ -36,10 +37,11 @@ class Replicas:
 
 
 class InTraining:
-    """A cell's state and history after `done` steps, which blocks read and then overwrite."""
+    """A cell's state and history after each replica's `done` steps, which blocks update."""
 
     def __init__(self, cell: Cell, snapshot: Snapshot | None = None) -> None:
-        self.cell, self.engine, self.done = cell, ENGINES[cell.engine], 0
+        self.cell, self.engine = cell, STATES[cell.engine]
+        self.done = np.zeros(cell.replicas, np.int64)
         with settings_for(cell):
             slabs = [(self.engine.initial(cell, slab), slab.teacher_norm) for slab in origins(cell)]
         self.state, self.teacher_norm = jax.tree.map(lambda *parts: np.concatenate(parts), *slabs)
@@ -50,17 +52,13 @@ class InTraining:
             self.history[:, 0, 0] = 0.5 * np.log(square) + self.state.exponent * math.log(2)
             self.history[:, 0, 1] = along / np.sqrt(square)
         if snapshot is not None:
-            self.done = int(snapshot["done"])
-            for name, array in self._arrays().items():
-                array[...] = snapshot.get(name, 0)  # an older state has no low part
+            for name, array in self.snapshot().items():
+                array[...] = snapshot[name]
 
     def snapshot(self) -> Snapshot:
         """All that it takes to carry on. The draws depend on the step's number alone."""
-        return self._arrays() | {"done": np.array(self.done)}
-
-    def _arrays(self) -> Snapshot:
         state = {f"state{i}": leaf for i, leaf in enumerate(jax.tree.leaves(self.state))}
-        return state | {"history": self.history}
+        return state | {"history": self.history, "done": self.done}
 
     def finish(self, with_samples: bool) -> Replicas:
         cell, shape = self.cell, (self.cell.replicas, self.cell.d)
@@ -80,14 +78,14 @@ class InTraining:
 
 
 def settings_for(cell: Cell) -> Any:
-    """Only an Optax optimiser needs float64, whatever the user has set for JAX."""
-    return devices.own_settings(x64=cell.uses_optax)
+    """Float64 only for an optimiser that needs it, whatever the user has set for JAX."""
+    return devices.own_settings(x64=program_of(cell).in_float64)
 
 
 def bytes_needed(cell: Cell, with_samples: bool) -> int:
-    """On the host: the float64 sample, four more arrays like it for the raw sample, the direct
-    engine's state, and each replica's history and indices for the block sums."""
-    per_coordinate = 8 + 32 * with_samples + 40 * (cell.engine == "direct")
+    """On the host: the float64 sample, four more arrays like it for the raw sample, any state in d
+    coordinates, and each replica's history and indices for the block sums."""
+    per_coordinate = 8 + 32 * with_samples + 40 * (cell.engine != "reduced")
     return cell.replicas * (per_coordinate * cell.d + 1200)
 
 
@@ -96,7 +94,7 @@ def check_memory(cell: Cell, with_samples: bool) -> None:
     if batch > _LARGEST_DIRECT_BATCH:
         raise InputError(
             f"The direct engine holds a batch of b × d = {batch:,} values in memory, and takes at "
-            f"most {_LARGEST_DIRECT_BATCH:,}. Lower b or d, or use the reduced engine."
+            f"most {_LARGEST_DIRECT_BATCH:,}. Lower b or d, or use engine auto with normal inputs."
         )
     batch_bytes = 32 * batch  # its draws, and the copies that a step makes of them
     check_host_memory(

@@ -4,11 +4,11 @@ Programs compile, and the next group trains, while the caller works on the cells
 """
 
 import threading
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 
-from relutail import devices
+from relutail import devices, pacing
 from relutail.gate import blocks, far_tail
 from relutail.gate.far_tail import CellClimb
 from relutail.gate.options import Cell
@@ -28,11 +28,11 @@ def run(
 ) -> Generator[Replicas, None, None]:
     """Yield each cell as it finishes, calling `advanced` with each further amount of `work`.
 
-    A cell with a snapshot carries on from it. Between legs, and between the stretches of a far
-    tail, `paused` may take new ones.
+    A cell with a snapshot carries on from it. `paused` is called by the clock, with the work that
+    is under way, and may take new ones.
     """
     snapshots = snapshots or {}
-    groups = groups_for(cells, {cell: int(saved["done"]) for cell, saved in snapshots.items()})
+    groups = groups_for(cells, {cell: saved["done"] for cell, saved in snapshots.items()})
     stopped, reporting, mesh = threading.Event(), threading.Lock(), devices.mesh()
     programs: dict[tuple, Future] = {}
 
@@ -41,50 +41,49 @@ def run(
             programs[key] = compilers.submit(blocks.compiled, group, mesh)
         return programs[key]
 
-    def train_block(group: Group, training: list[InTraining], first: int, end: int) -> None:
-        cell = group.cells[0]
-        rows = slice(first, min(first + group.replicas_a_block, cell.replicas))
-        share = sum(map(work, group.cells)) * (rows.stop - first) / (cell.replicas * cell.steps)
-        with settings_for(cell):
-            for steps in blocks.advance_block(group, program(group).result(), training, rows, end):
-                if stopped.is_set():
-                    raise _Stopped
-                with reporting:
-                    advanced(share * steps)
+    def report(amount: float) -> None:
+        with reporting:
+            advanced(amount)
 
     def train(place: int) -> list[InTraining]:
         group, cell = groups[place], groups[place].cells[0]
         for coming in groups[place : place + _PROGRAMS_AHEAD]:
             program(coming)
         training = [InTraining(cell, snapshots.get(cell)) for cell in group.cells]
-        while (done := training[0].done) < cell.steps:
-            end = blocks.call_ends(group, done, min(done + group.steps_a_leg, cell.steps))[-1]
-            firsts = range(0, cell.replicas, group.replicas_a_block)
-            list(cores.map(lambda first, end=end: train_block(group, training, first, end), firsts))
-            for one in training:
-                one.done = end
-            if end < cell.steps:
-                paused(training)
+        work_a_step = sum(map(work, group.cells)) / (cell.replicas * cell.steps)
+        for other in training[1:]:  # a block holds the same replicas of every cell
+            other.done = training[0].done
+
+        def calls(rows: slice, begin: int) -> Iterator[tuple[int, Callable[[], None]]]:
+            with settings_for(cell):
+                yield from blocks.advance_block(
+                    group, program(group).result(), training, rows, begin
+                )
+
+        pacing.train_in_blocks(
+            calls,
+            training[0].done,
+            cell.steps,
+            group.replicas_a_block,
+            lambda steps: report(work_a_step * steps),
+            lambda: paused(training),
+            stopped,
+        )
         return training
 
     def finish(training: InTraining) -> Replicas:
         cell, before = training.cell, 0.0
         if not cell.far_tail:
             return training.finish(with_samples)
-        climb = CellClimb(training, snapshots.get(cell))
+        climb, checkpoints = CellClimb(training, snapshots.get(cell)), pacing.Timer()
         for share in climb.stretches():
-            with reporting:
-                advanced(max(share - before, 0) * far_tail.work(cell))
+            report(max(share - before, 0) * far_tail.work(cell))
             before = max(before, share)
             if share < 1:
-                paused([climb])
+                checkpoints.run_if_due(lambda: paused([climb]))
         return replace(training.finish(with_samples), far=climb.finish())
 
-    with (
-        ThreadPoolExecutor(_PROGRAMS_AHEAD) as compilers,
-        ThreadPoolExecutor(devices.threads()) as cores,
-        ThreadPoolExecutor(1) as trainer,
-    ):
+    with ThreadPoolExecutor(_PROGRAMS_AHEAD) as compilers, ThreadPoolExecutor(1) as trainer:
         try:
             ahead = None
             for place in range(len(groups)):
@@ -97,7 +96,3 @@ def run(
                     yield finish(training.pop(0))
         finally:  # after Ctrl-C, each thread leaves at the end of its call
             stopped.set()
-
-
-class _Stopped(Exception):
-    """Ends a thread whose work is no longer wanted."""

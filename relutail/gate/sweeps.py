@@ -2,10 +2,11 @@
 
 import itertools
 import math
+from dataclasses import replace
 from typing import Any
 
 from relutail.checks import InputError, is_list, listed
-from relutail.gate.options import Cell, make_cell
+from relutail.gate.options import Cell, make_cell, takes_plain_steps
 from relutail.options import Settings, options_of
 
 AXES = ("algorithm", "lr", "b", "d")  # of every sweep; other options join them if they are lists
@@ -37,7 +38,9 @@ def in_order(names: Any) -> tuple[str, ...]:
 class Sweep:
     """Every distinct combination of the options that were given as lists, each checked."""
 
-    def __init__(self, given: Settings) -> None:
+    def __init__(self, given: Settings, on_direct: bool = False) -> None:
+        """`on_direct` keeps momentum and optimisers on the direct engine."""
+        self._on_direct = on_direct
         self._lists = {name: listed(name, v) for name, v in given.items() if is_list(v)}
         self._fixed = {name: v for name, v in given.items() if name not in self._lists}
         self.listed, self.axes = list(self._lists), in_order(self._lists)
@@ -54,7 +57,9 @@ class Sweep:
     def cell_at(self, place: Settings) -> Cell:
         """The cell with these values, and the fixed options for the rest."""
         shared = self._fixed.keys() - place.keys() if "task" in place else ()
-        return make_cell(shared, **self._fixed | dict(place))
+        cell = make_cell(shared, **self._fixed | dict(place))
+        moved = self._on_direct and not takes_plain_steps(vars(cell))
+        return replace(cell, engine="direct") if moved else cell
 
     def settings(self, cell: Cell) -> dict[str, Any]:
         """The cell as it is saved, with names in place of the user's own code."""

@@ -1,4 +1,4 @@
-"""The tasks and the update rules, which both engines share.
+"""The tasks and the update rules, which every engine shares.
 
 Every task has an axis: the teacher's direction, or the direction of the mixture's mean. An input
 is x = shift · axis + spread · z for a standard draw z, and what follows depends on x only through

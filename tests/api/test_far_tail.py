@@ -9,7 +9,6 @@ from scipy import stats
 
 import relutail
 from experiments.compile_for_card import as_on_an_accelerator
-from relutail.api import gate_job
 from relutail.gate import optimizers
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -39,16 +38,19 @@ def test_it_finds_the_index_that_plain_replicas_cannot(far):
     np.testing.assert_array_equal(far.plain_survival_log10_level, plain.survival_log10_level)
 
 
-def test_the_two_curves_agree_where_plain_replicas_can_see(far):
-    levels = far.plain_survival_log10_level
-    seen = (levels > far.survival_log10_level[0]) & (far.plain_survival_log10_probability > -3.5)
+def assert_curves_agree(far, plain, name, deepest):
+    levels, wanted = plain[f"{name}_log10_level"], plain[f"{name}_log10_probability"]
+    seen = (levels > far.survival_log10_level[0]) & (wanted > deepest)
     probability, error = (
         np.interp(levels, far.survival_log10_level, far[f"survival_log10_probability{part}"])
         for part in ("", "_error")
     )
-    gap = abs(probability - far.plain_survival_log10_probability)
-    allowed = 4 * np.hypot(error, far.plain_survival_log10_probability_error) + 0.005
-    assert seen.sum() > 80 and (gap < allowed)[seen].all()
+    allowed = 4 * np.hypot(error, plain[f"{name}_log10_probability_error"]) + 0.005
+    assert seen.sum() > 80 and (abs(probability - wanted) < allowed)[seen].all()
+
+
+def test_the_two_curves_agree_where_plain_replicas_can_see(far):
+    assert_curves_agree(far, far, "plain_survival", deepest=-3.5)
 
 
 @slow
@@ -106,7 +108,7 @@ def test_a_sweep_may_mix_plain_cells_and_far_ones(tmp_path):
 def test_a_far_tail_carries_on_from_where_it_was_stopped(tmp_path, monkeypatch):
     reports, resumed_reports = [], []
     unbroken = relutail.simulate(**SMALL, far_tail=True, progress=lambda d, _: reports.append(d))
-    monkeypatch.setattr(gate_job, "_SECONDS_BETWEEN_CHECKPOINTS", 0)
+    monkeypatch.setattr("relutail.pacing.Timer.is_due", lambda _: True)
 
     def stop_late(done, total):
         if done > 0.5 * total:
@@ -162,6 +164,7 @@ def test_a_clip_cuts_the_tail_off_wherever_it_is_hidden(options, cut):
     "options",
     [
         {"engine": "direct"},
+        {"engine": "projected", "task": "noisy", "lr": 0.9},
         {"weight_decay": 0.1},
         {"momentum": 0.3, "lr": 0.6},
         {"task": "noisy", "algorithm": "linear-update"},
@@ -180,12 +183,27 @@ def test_an_optimiser_that_theory_does_not_know_gets_a_verdict():
     assert np.isnan(run.alpha_theory) and run.verdict == "power-law"
     theory = relutail.predict(task="regression", d=2, b=2, lr=0.7)
     assert run.alpha_tail_low < theory.alpha < run.alpha_tail_high
-    adam = relutail.simulate(**SMALL, optimizer="adam", far_tail=True)
+    adam = relutail.simulate(**SMALL, optimizer="adam", engine="direct", far_tail=True)
     assert adam.verdict == "no-power-law"
 
 
 @slow
-def test_an_accelerators_program_finds_the_index_too():
+def test_adams_far_curve_on_the_projected_engine_is_that_of_plain_replicas_on_the_direct_one():
+    """It ends after about six decades, so on any engine some seeds are inconclusive."""
+    cell = SMALL | {"optimizer": "adam", "replicas": 625, "steps": 8000}
+    far, plain = (
+        relutail.simulate(**cell, far_tail=True),
+        relutail.simulate(**cell, engine="direct"),
+    )
+    assert far.engine == "projected" and far.verdict != "power-law"
+    assert_curves_agree(far, plain, "survival", deepest=-3.5)
+
+
+@slow
+@pytest.mark.parametrize("engine", ["reduced", "projected"])
+def test_an_accelerators_program_finds_the_index_too(engine):
     with as_on_an_accelerator():
-        run = relutail.simulate(**SMALL | {"task": "noisy", "lr": 0.9}, far_tail=True)
+        run = relutail.simulate(
+            **SMALL | {"task": "noisy", "lr": 0.9}, engine=engine, far_tail=True
+        )
     assert_finds_theorys_index(run)

@@ -114,7 +114,7 @@ def test_adding_values_computes_only_the_new_cells(tmp_path, monkeypatch):
         ({"task": "Mixtur"}, "Did you mean 'mixture'"),
         ({"seed": 2**32}, "seed must be at most"),
         ({"noise": 2}, "does not apply to task realizable"),
-        ({"momentum": 0.5, "engine": "reduced"}, "not exact with momentum"),
+        ({"optimizer": "adam", "engine": "reduced"}, "not exact with an optimizer"),
         ({"inputs": lambda key, shape: key[0]}, "inputs must be a JAX function"),
         ({"optimizer": 3}, "must be an Optax optimiser"),
         ({"optimizer": "adma"}, "Did you mean 'adam'"),

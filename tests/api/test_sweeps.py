@@ -91,7 +91,7 @@ def test_optimisers_are_swept_by_name():
     grid = relutail.sweep(optimizer=[None, optax.adam], **TINY)
     assert grid.optimizer.values.tolist() == ["adam", "none"]
     assert grid.alpha.sel(optimizer="none").item() == relutail.simulate(**TINY).alpha
-    assert grid.engine.sel(optimizer="adam").item() == "direct"
+    assert grid.engine.sel(optimizer="adam").item() == "projected"
 
 
 def test_an_option_must_apply_to_one_of_the_tasks():
@@ -165,7 +165,7 @@ def test_a_sweep_holds_no_clipping_and_plain_steps_beside_the_others(command):
     rows = {(row["optimizer"], row["clip"]): row for row in more.document["rows"]}
     assert [rows[row["optimizer"], None]["alpha"] for row in first] == [r["alpha"] for r in first]
     assert rows["none", None]["alpha"] == rows["sgd", None]["alpha"] != rows["sgd", 0.5]["alpha"]
-    assert [rows[name, 0.5]["engine"] for name in ("sgd", "adam")] == ["reduced", "direct"]
+    assert [rows[name, 0.5]["engine"] for name in ("sgd", "adam")] == ["reduced", "projected"]
     assert "cells already saved: 6" in command(f"{line} none,adam --clip 0.5,none").err
     assert relutail.load("k").sizes["optimizer"] == 3
 

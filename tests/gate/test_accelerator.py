@@ -7,7 +7,7 @@ import pytest
 
 from experiments.compile_for_card import as_on_an_accelerator, count_call
 from relutail import devices
-from relutail.gate import blocks, plan
+from relutail.gate import blocks, optimizers, plan
 from relutail.gate.engines import program
 from relutail.gate.options import make_cell
 from relutail.gate.runner import run
@@ -27,14 +27,15 @@ def assert_same_numbers(cells):
         for there in run(cells):
             one = here.pop(there.cell)
             np.testing.assert_allclose(there.log_norm, one.log_norm, atol=1e-4)
-            np.testing.assert_allclose(there.average, one.average, atol=1e-4)
+            averages = (r.average * np.exp(r.average_scale)[:, None] for r in (there, one))
+            np.testing.assert_allclose(*averages, atol=1e-4)
     assert not here
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("algorithm", RULES)
 @pytest.mark.parametrize("task", TASKS)
-@pytest.mark.parametrize("engine", ["reduced", "direct"])
+@pytest.mark.parametrize("engine", ["reduced", "projected", "direct"])
 def test_every_task_and_rule_on_each_engine(engine, task, algorithm):
     varied = [{"d": 3, "b": 3}, {"d": 30, "b": 70, "seed": 1}, {"d": 6, "b": 17, "lr": 0.01}]
     if engine == "direct":
@@ -49,6 +50,8 @@ def test_every_task_and_rule_on_each_engine(engine, task, algorithm):
     [
         {"momentum": 0.5, "inputs": "laplace"},
         {"optimizer": optax.adam},
+        {"momentum": 0.5, "task": "noisy", "d": 7},
+        {"d": 1, "task": "noisy", "optimizer": "adam"},
         {"algorithm": "linear-update", "theta": 0.5},
         {"b": 1100},
         {"clip": 0.5, "weight_decay": 0.3},
@@ -57,6 +60,38 @@ def test_every_task_and_rule_on_each_engine(engine, task, algorithm):
 )
 def test_the_other_options(options):
     assert_same_numbers([make_cell(seed=seed, **{"d": 4} | SIZE | options) for seed in (0, 1)])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("optimizer", ["adam", optax.lamb], ids=["adam", "lamb"])
+def test_a_sweep_over_d_and_b_runs_side_by_side_under_an_optimiser(optimizer):
+    shared = SIZE | {"task": "noisy", "optimizer": optimizer, "clip": 2, "weight_decay": 0.1}
+    sizes = [{"d": 2, "b": 3}, {"d": 25, "b": 40, "seed": 1}, {"d": 7, "b": 15, "lr": 0.01}]
+    assert_same_numbers([make_cell(**shared | size) for size in sizes])
+
+
+@pytest.mark.parametrize("optimizer", ["adafactor", "noisy_sgd", lambda lr: optax.adam(lr)])
+def test_an_optimiser_that_might_notice_padding_shares_a_program_only_at_one_d(optimizer):
+    with as_on_an_accelerator():
+        cells = [make_cell(optimizer=optimizer, d=d, b=b) for d in (3, 4) for b in (2, 20)]
+        assert [len(group.cells) for group in plan.groups_for(cells)] == [2, 2]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", optimizers.IGNORE_PADDING)
+def test_the_optimisers_that_are_padded_do_not_notice(name):
+    def padded(leaf):
+        return np.pad(leaf, (0, 4)) if np.ndim(leaf) else leaf
+
+    made, rng = optimizers.build(name, 0.1), np.random.default_rng(0)
+    w = rng.standard_normal(3, np.float32)
+    state = made.init(w)
+    wide_state = jax.tree.map(padded, state)
+    for gradient in rng.standard_normal((8, 3), np.float32):
+        change, state = made.update(gradient, state, w)
+        wide_change, wide_state = made.update(padded(gradient), wide_state, padded(w))
+        np.testing.assert_allclose(wide_change, padded(change), rtol=1e-5)
+        w = w + change
 
 
 @pytest.mark.slow

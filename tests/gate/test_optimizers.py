@@ -7,8 +7,10 @@ import optax
 import pytest
 
 import relutail
+from experiments.plain_recursion import ks_distance
 from relutail.diagnosis.samples import raw_sample
 from relutail.gate import optimizers
+from relutail.gate.engines.program import program_of
 from relutail.gate.options import make_cell
 from relutail.gate.replicas import settings_for
 from relutail.gate.runner import run
@@ -65,6 +67,61 @@ def test_an_optimiser_that_needs_the_loss_is_refused(name):
 @pytest.mark.slow
 def test_the_remedy_for_lbfgs_runs():
     assert_retraces_optax(lambda lr: optax.lbfgs(lr, linesearch=None))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", optimizers.BOUNDED_STEPS)
+def test_float32_retraces_float64_from_the_faintest_noise_to_the_loudest(name):
+    """An optimiser of the user's own always gets float64. The draws are the same, so the two agree
+    replica by replica until round-off has been amplified, and in law after that."""
+    size = {"task": "noisy", "d": 5, "b": 4, "replicas": 400, "steps": 3000}
+    extremes = [
+        {"lr": 0.05},
+        {"noise": 1e-9, "teacher_norm": 1e-9, "lr": 0.05},
+        {"noise": 1e9, "teacher_norm": 1e4, "lr": 1e3},
+        {"noise": 1e-9, "teacher_norm": 1, "lr": 1e3},
+    ]
+
+    def own(lr):
+        return getattr(optax, name)(lr)
+
+    cells = [[make_cell(optimizer=o, **size | more) for more in extremes] for o in (name, own)]
+    assert [program_of(some[0]).in_float64 for some in cells] == [False, True]
+    for narrow, wide in zip(*map(run, cells), strict=True):
+        assert np.median(abs(narrow.log_norm - wide.log_norm)[:, 1]) < 1e-4
+        assert np.isfinite(narrow.log_norm).all()
+        distance = ks_distance(narrow.log_norm[:, -1], wide.log_norm[:, -1])
+        assert distance < (0.87 + 4 * 0.26) * np.sqrt(2 / size["replicas"])
+
+
+def test_a_count_that_depends_on_the_gradient_stays_each_replicas_own():
+    def skips_negative_gradients(lr):
+        def skip(gradient, *_):
+            return gradient[0] < 0, ()
+
+        return optax.MultiSteps(optax.sgd(lr), 1, should_skip_update_fn=skip)
+
+    gradient, lr = jnp.array([[1.0, -1.0]]), jnp.float32(0.1)
+    state = jax.vmap(skips_negative_gradients(lr).init, -1, -1)(gradient)
+    _, state = optimizers.update_each(skips_negative_gradients, lr, gradient, state, gradient, True)
+    assert state.gradient_step.tolist() == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("options", "engine"),
+    [
+        ({"momentum": 0.9, "clip": 1}, "reduced"),
+        ({"optimizer": "sgd"}, "reduced"),
+        ({"optimizer": "adam", "task": "mixture"}, "projected"),
+        ({"optimizer": "adam", "inputs": "uniform"}, "direct"),
+    ],
+)
+def test_auto_takes_the_fastest_exact_engine_and_a_faster_one_is_refused(options, engine):
+    assert make_cell(**options).engine == engine
+    engines = ["reduced", "projected", "direct"]
+    for faster in engines[: engines.index(engine)]:
+        with pytest.raises(relutail.InputError, match=f"not exact with .* Use engine {engine}"):
+            make_cell(engine=faster, **options)
 
 
 def test_any_other_failure_is_named():

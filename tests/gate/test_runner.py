@@ -4,13 +4,14 @@ import dataclasses
 import numpy as np
 import pytest
 
+from relutail import pacing
 from relutail.gate import blocks, plan
 from relutail.gate.options import make_cell
 from relutail.gate.runner import run
 from relutail.theory.quadrature import Multiplier
 
 
-@pytest.mark.parametrize("engine", ["reduced", "direct"])
+@pytest.mark.parametrize("engine", ["reduced", "projected", "direct"])
 def test_errors_far_beyond_float64_follow_the_lyapunov_exponent(engine):
     """Without noise, linear-update multiplies ‖e‖² by exactly the theory's Z at each step."""
     size = {"d": 4, "b": 8, "replicas": 100, "steps": 4000, "algorithm": "linear-update"}
@@ -44,18 +45,30 @@ def test_cells_that_share_draws_get_the_very_numbers_that_they_get_alone(sizes):
     assert blocks.compile_once.cache_info().misses == 1 or plan.devices.on_accelerator()
 
 
-@pytest.mark.parametrize("options", [{"b": 3}, {"b": 64}, {"momentum": 0.5, "d": 3}], ids=str)
-@pytest.mark.parametrize("seconds", [1e-9, 1e-3], ids=["a step a leg", "strides a leg"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"b": 3},
+        pytest.param({"b": 64, "momentum": 0.5}, marks=pytest.mark.slow),
+        {"optimizer": "adam", "d": 3},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("seconds", [1e-10, 1e-4], ids=["a step a call", "strides a call"])
 def test_a_snapshot_carries_on_to_the_very_same_numbers(options, seconds, monkeypatch):
-    cell, taken = make_cell(replicas=32, steps=611, window=500, **options), []
+    """Its blocks have reached different steps."""
+    cell, taken = make_cell(replicas=48, steps=611, window=500, **options), []
+    for name in ("CPU", "ACCELERATOR"):
+        monkeypatch.setattr(plan, name, dataclasses.replace(getattr(plan, name), replicas=16))
     (unbroken,) = run([cell])
-    monkeypatch.setattr(plan, "_SECONDS_A_LEG", seconds / 10)
-    monkeypatch.setattr(plan, "_SECONDS_A_CALL", seconds / 10)
-    list(run([cell], paused=lambda cells: taken.append(copy.deepcopy(cells[0].snapshot()))))
-    monkeypatch.undo()
+    with monkeypatch.context() as often:
+        often.setattr(pacing.Timer, "is_due", lambda _: True)
+        often.setattr(plan, "_SECONDS_A_CALL", seconds)
+        list(run([cell], paused=lambda cells: taken.append(copy.deepcopy(cells[0].snapshot()))))
     snapshot, work = taken[len(taken) // 2], []
+    assert len(set(snapshot["done"])) > 1
     (resumed,) = run([cell], advanced=work.append, snapshots={cell: snapshot})
-    assert sum(work) == pytest.approx(plan.work(cell) * (1 - snapshot["done"] / cell.steps))
+    assert sum(work) == pytest.approx(plan.work(cell) * (1 - snapshot["done"].mean() / cell.steps))
     np.testing.assert_array_equal(resumed.average, unbroken.average)
     np.testing.assert_array_equal(resumed.log_norm, unbroken.log_norm)
 

@@ -1,4 +1,6 @@
-"""Both engines against the recursion written out in plain NumPy."""
+"""Every engine against the recursion written out in plain NumPy."""
+
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -8,11 +10,14 @@ import pytest
 
 from experiments.plain_recursion import KS_LIMIT, REPLICAS, distances, plain_recursion, short_run
 from relutail.diagnosis.samples import raw_sample
-from relutail.gate.engines import direct
+from relutail.gate import blocks
+from relutail.gate.engines import direct, draws, reduced, update
 from relutail.gate.engines.program import program_of
 from relutail.gate.options import make_cell
 from relutail.gate.runner import run
 from relutail.gate.tasks import Parameters
+
+ENGINES = "reduced", "projected", "direct"
 
 
 def assert_same_law(cells):
@@ -105,8 +110,82 @@ def test_clipping_and_decay_on_the_direct_engine(options, quick_compilation):
     assert_same_law([short_cell(engine="direct", clip=0.8, weight_decay=0.3, **options)])
 
 
+HELD = {"clip": 0.8, "weight_decay": 0.3}
+# Each way to sum a batch: a small one whole, open gates in tiles, both classes, and Wishart's form.
+BATCHES = [
+    {"b": 3, "task": "noisy"},
+    slow({"b": 1, "start": "independent"}),
+    slow({"b": 19, "task": "noisy", "noise": 2, "start": "normal"}),
+    slow({"b": 17, "task": "mixture"}),
+    slow({"b": 3, "task": "mixture", "algorithm": "linear-update"}),
+    slow({"b": 5, "algorithm": "linear-update"}),
+    slow({"b": 2, "algorithm": "linear-update", "theta": -0.1}),
+    slow({"b": 2, "task": "noisy", "algorithm": "linear-update"}),
+    slow({"b": 2, "task": "regression", "noise": 3}),
+]
+
+
+@pytest.mark.parametrize("held", [slow({}), HELD], ids=["free", "clipped and decayed"])
+@pytest.mark.parametrize("options", BATCHES, ids=str)
+def test_momentum_on_the_reduced_engine(options, held, quick_compilation):
+    dimensions = (1, 2, 3, 4, 5, 6, 17) if options["b"] < 10 else (1, 7)
+    cells = [short_cell(d, momentum=0.7, **options | held) for d in dimensions]
+    assert {cell.engine for cell in cells} == {"reduced"}
+    assert_same_law(cells)
+
+
+@pytest.mark.parametrize("options", BATCHES, ids=str)
+def test_adam_on_the_projected_engine(options, quick_compilation):
+    cells = [short_cell(d, optimizer="adam", **options | more) for d, more in ((1, {}), (3, HELD))]
+    assert {cell.engine for cell in cells} == {"projected"}
+    assert_same_law(cells)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("engine", ["reduced", "direct"])
+@pytest.mark.parametrize("d", [1, 2, 4, 23])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"momentum": 0.7} | HELD, {"optimizer": "rmsprop"}, {"optimizer": "adam"} | HELD],
+    ids=str,
+)
+def test_every_update_on_the_projected_engine(options, d, quick_compilation):
+    assert_same_law([short_cell(d, 3, task="noisy", engine="projected", **options)])
+
+
+def normals_that_are_too_small(*arguments, real=draws.normals):
+    return 0.8 * real(*arguments)
+
+
+def frame_that_does_not_turn(x, y, *_):
+    return x, y
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("options", "broken"),
+    [
+        ({"optimizer": "adam"}, (draws, "normals", normals_that_are_too_small)),
+        ({"momentum": 0.7}, (reduced, "_along_and_across", frame_that_does_not_turn)),
+    ],
+    ids=["projected", "momentum"],
+)
+def test_a_broken_engine_fails(options, broken, monkeypatch, quick_compilation, request):
+    monkeypatch.setattr(*broken)
+    blocks.compile_once.cache_clear()
+    request.addfinalizer(blocks.compile_once.cache_clear)
+    with pytest.raises(AssertionError):
+        assert_same_law([short_cell(9, 3, task="noisy", **options)])
+
+
+@pytest.mark.parametrize("d", [19, 20, 237, 1000])
+def test_a_sum_over_coordinates_takes_every_one(d):
+    u, v = np.random.default_rng(d).integers(-9, 9, (2, d, 3)).astype(np.float32)
+    total = jax.jit(partial(update.sum_coordinates, program_of(make_cell()), jnp.multiply))
+    np.testing.assert_array_equal(total(u, v), (u * v).sum(axis=0))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ENGINES)
 def test_clipping_and_decay_hold_beyond_float32s_range(engine):
     size = {"d": 3, "b": 8, "replicas": 16, "steps": 1000, "engine": engine}
     shrinking = [make_cell(lr=0.5, clip=clip, **size) for clip in (None, 1e9)]
@@ -120,7 +199,7 @@ def test_clipping_and_decay_hold_beyond_float32s_range(engine):
     np.testing.assert_allclose(rates, np.log(3), rtol=1e-3)
 
 
-@pytest.mark.parametrize("engine", [slow("reduced"), "direct"])
+@pytest.mark.parametrize("engine", [slow("reduced"), slow("projected"), "direct"])
 def test_faint_noise_frees_a_weight_of_the_wrong_sign_when_it_should(engine):
     """The weight must first decay to the noise, far below float32's resolution of the teacher.
     About half have by the last step."""
@@ -135,10 +214,11 @@ def test_faint_noise_frees_a_weight_of_the_wrong_sign_when_it_should(engine):
     assert abs(stuck - expected) < 4 * np.sqrt(2 * expected * (1 - expected) / REPLICAS)
 
 
-@pytest.mark.parametrize("engine", ["reduced", "direct"])
-def test_a_weight_of_the_wrong_sign_escapes_in_one_dimension(engine):
+@pytest.mark.parametrize("engine", ["reduced", slow("projected"), "direct"])
+@pytest.mark.parametrize("steps", [{"lr": 0.1}, slow({"lr": 0.05, "momentum": 0.4})], ids=str)
+def test_a_weight_of_the_wrong_sign_escapes_in_one_dimension(engine, steps):
     """It first decays far below float32's resolution of the teacher."""
-    cell = make_cell(d=1, b=1, lr=0.1, replicas=REPLICAS, steps=1500, window=1, engine=engine)
+    cell = make_cell(d=1, b=1, replicas=REPLICAS, steps=1500, window=1, engine=engine, **steps)
     (replicas,) = run([cell], with_samples=True)
     raw = replicas.raw
     stuck = np.mean(replicas.log_norm[:, -1] > np.log(0.9 * abs(raw["teacher"][:, 0])))
@@ -156,7 +236,7 @@ def test_sgd_is_the_gradient_of_the_loss():
 
     norm = np.linalg.norm(teacher)
     p = Parameters(teacher_norm=norm, noise=0.5, theta=0.0)
-    state = direct.State((w - teacher) / 8, jnp.int32(3), None, None, teacher / norm, None)
+    state = update.State((w - teacher) / 8, jnp.int32(3), None, None, teacher / norm, None)
     program = program_of(make_cell(task="noisy", engine="direct"))
     gradient = direct.gradient(program, p, state, x, noise, False)
     np.testing.assert_allclose(8 * gradient, expected, rtol=1e-4, atol=1e-6)
@@ -167,7 +247,7 @@ def test_an_optax_optimiser_sees_the_true_gradient():
     size = {"d": 3, "b": 8, "replicas": 16, "steps": 600, "lr": 0.2}
     ours, theirs = run(
         [
-            make_cell(momentum=0.3, **size),
+            make_cell(momentum=0.3, engine="projected", **size),
             make_cell(optimizer=lambda lr: optax.sgd(lr, momentum=0.3), **size),
         ]
     )

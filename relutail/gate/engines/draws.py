@@ -109,6 +109,12 @@ def normal_pairs(key: Key, step: Array, stream: Stream, index: Array | int = 0) 
     return stored(lambda: box_muller(*bits(key, step, stream, index)), step)
 
 
+def normals(key: Key, step: Array, stream: Stream, index: Array) -> Array:
+    """A standard normal for each `index`, which counts up its first axis from an even number."""
+    pairs = normal_pairs(key, step, stream, index[::2] // 2)
+    return jnp.stack([pairs.real, pairs.imag], axis=1).reshape(-1, *pairs.shape[1:])[: len(index)]
+
+
 @jax.jit
 def box_muller(radial: Array, angular: Array) -> Array:
     """The angle lies on a half circle, and a spare bit picks the half."""

@@ -1,4 +1,4 @@
-"""The reduced engine on a CPU: cells with one seed take turns on the same random numbers.
+"""The reduced and projected engines on a CPU: cells with one seed take turns on the same draws.
 
 The numbers are most of a cell's cost, so further cells are cheap. How many there are is data, and
 so a cell meets the same machine code, and the same rounding, alone and in any sweep.
@@ -6,15 +6,15 @@ so a cell meets the same machine code, and the same rounding, alone and in any s
 
 from collections.abc import Callable
 from functools import partial
+from types import ModuleType
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from relutail.gate.engines import draws, plane, reduced
+from relutail.gate.engines import draws, plane
 from relutail.gate.engines.clock import Clock
-from relutail.gate.engines.draws import Stream
 from relutail.gate.engines.program import SHARED_SMALL_BATCH, Form, Program
 from relutail.gate.tasks import Parameters
 
@@ -22,25 +22,20 @@ T = TypeVar("T")
 
 
 def take_stride(
-    program: Program, p: Parameters, state: reduced.State, numbers: Array, clock: Clock
-) -> tuple[reduced.State, None]:
+    engine: ModuleType, program: Program, p: Parameters, state: T, numbers: Array, clock: Clock
+) -> tuple[T, None]:
     """Take the steps `numbers`."""
     shared, live = _row(p, 0), clock.live(numbers)
 
     if program.form is Form.WISHART:
-        return _take_turns(program, p, state, numbers, clock, None)[0], None
+        return _take_turns(engine, program, p, state, numbers, clock, None)[0], None
     if program.form is Form.WHOLE:
-        draw = jax.jit(
-            lambda i: plane.draw_examples(program, shared, numbers[:, None], i[None, None])
-        )
-        examples = _fill(
-            _zeros(draw.eval_shape(numbers[0]), program.b), jnp.int32(0), p.b.max(), draw
-        )
-        return _take_turns(program, p, state, numbers, clock, examples)[0], None
+        examples = _whole_batches(program, shared, numbers, p.b.max())
+        return _take_turns(engine, program, p, state, numbers, clock, examples)[0], None
 
     # A stride of large batches would not stay in cache, so their cells take a step each.
-    def take_step(step: Array, carry: tuple[reduced.State, Any]) -> tuple[reduced.State, Any]:
-        return _take_turns(program, p, carry[0], numbers[step][None], clock, carry[1])
+    def take_step(step: Array, carry: tuple[T, Any]) -> tuple[T, Any]:
+        return _take_turns(engine, program, p, carry[0], numbers[step][None], clock, carry[1])
 
     one = jax.eval_shape(
         lambda: plane.draw_examples(program, shared, numbers[0], _index(program, 0))
@@ -49,34 +44,45 @@ def take_stride(
     return lax.fori_loop(*live, take_step, (state, room))[0], None
 
 
+def _whole_batches(program: Program, p: Parameters, numbers: Array, b: Array) -> plane.Examples:
+    """The first `b` examples of each step's batch, as (examples, steps, replicas)."""
+    together = 2 if program.engine == "projected" else 1  # as many as share a draw of noise
+
+    @jax.jit
+    def draw(row: Array) -> plane.Examples:
+        index = row * together + jnp.arange(together, dtype=jnp.int32)
+        return plane.draw_examples(program, p, numbers[:, None], index[:, None, None])
+
+    room = _zeros(draw.eval_shape(numbers[0]), -(-program.b // together))
+    drawn = _fill(room, jnp.int32(0), -(-b // together), draw)
+    return jax.tree.map(lambda rows: rows.reshape(-1, *rows.shape[2:])[: program.b], drawn)
+
+
 def _take_turns(
+    engine: ModuleType,
     program: Program,
     p: Parameters,
-    states: reduced.State,
+    states: T,
     numbers: Array,
     clock: Clock,
     examples: Any,
-) -> tuple[reduced.State, Any]:
+) -> tuple[T, Any]:
     """Each cell takes the steps `numbers`. The rows of `examples` are a batch's examples, each at
     every step; or, in the tiled form, room for one step's tiles, each drawn when first needed."""
     shared, steps, tiled = _row(p, 0), numbers[:, None], program.form is Form.TILED
-    kept = draws.normal_pairs(shared.key, steps, Stream.KEPT_COORDINATES)
-    first = draws.attempts(shared.key, steps, Stream.OTHER_COORDINATES)
-
-    @jax.jit
-    def draw_others(own: Parameters) -> Array:
-        return draws.chi_squared(own.key, steps, Stream.OTHER_COORDINATES, own.d - 4, first=first)
-
+    draw_outside = jax.jit(engine.draw_outside(program, shared.key, steps))
     draw_batches = jax.jit(lambda own: plane.draw_batch(program, own, steps))
 
     def draw_tile(tile: Array) -> plane.Examples:
         return plane.draw_examples(program, shared, numbers[0], _index(program, tile))
 
     def take_turn(cell: Array, carry: tuple) -> tuple:
-        states, examples, tiles_drawn, others, batches = carry
+        states, examples, tiles_drawn, outsides, batches = carry
         own, before = _row(p, cell), _row(p, jnp.maximum(cell - 1, 0))
         # These depend only on d, and only on b, so the cell before may have drawn them.
-        others = lax.cond((cell == 0) | (own.d != before.d)[0], draw_others, lambda _: others, own)
+        outsides = lax.cond(
+            (cell == 0) | (own.d != before.d)[0], draw_outside, lambda _: outsides, own.d
+        )
         batches = lax.cond(
             (cell == 0) | (own.b != before.b)[0], draw_batches, lambda _: batches, own
         )
@@ -85,26 +91,27 @@ def _take_turns(
             examples = _fill(examples, tiles_drawn, tiles, draw_tile)
             tiles_drawn = jnp.maximum(tiles_drawn, tiles)
 
-        def take_step(step: Any, state: reduced.State) -> reduced.State:
-            batch, outside = _row((batches, reduced.Outside(kept, others)), step)
-            error = reduced.in_plane(state)
-            if tiled:
-                sums = _sum_tiles(program, own, batch, error, examples, tiles)
-            elif program.form is Form.WHOLE:
-                sums = draws.stored(
+        def take_step(step: Any, state: T) -> T:
+            number, batch, outside = _row((numbers, batches, outsides), step)
+
+            def sum_batch(error: plane.Error) -> plane.Sums:
+                if tiled:
+                    return _sum_tiles(program, own, batch, error, examples, tiles)
+                if program.form is Form.WISHART:
+                    return plane.wishart_sums(own, batch, error)
+                return draws.stored(
                     lambda: _sum_row(program, own, batch, error, examples, step), step
                 )
-            else:
-                sums = plane.wishart_sums(own, batch, error)
-            averaging = _row(numbers, step) >= clock.window_opens
-            return reduced.move(program, own, state, sums, outside, averaging)
+
+            averaging = number >= clock.window_opens
+            return engine.step(program, own, state, number, sum_batch, outside, averaging)
 
         state = _row(states, cell)
         state = take_step(0, state) if tiled else lax.fori_loop(begin, end, take_step, state)
-        return _with_row(states, cell, state), examples, tiles_drawn, others, batches
+        return _with_row(states, cell, state), examples, tiles_drawn, outsides, batches
 
     begin, end = clock.live(numbers)
-    undrawn = (_zeros(draw.eval_shape(shared)) for draw in (draw_others, draw_batches))
+    undrawn = _zeros((draw_outside.eval_shape(shared.d), draw_batches.eval_shape(shared)))
     return lax.fori_loop(0, clock.cells, take_turn, (states, examples, jnp.int32(0), *undrawn))[:2]
 
 
@@ -123,7 +130,7 @@ def _sum_tiles(
     def add(tile: Array, sums: plane.Sums) -> plane.Sums:
         return jax.tree.map(jnp.add, sums, _sum_row(program, p, batch, error, examples, tile))
 
-    zero = jnp.zeros_like(error.unit)
+    zero = jnp.zeros_like(error.along)
     return lax.fori_loop(0, tiles, add, plane.Sums(lax.complex(zero, zero), zero))
 
 

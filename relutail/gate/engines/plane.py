@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from relutail.gate.engines import draws, line
 from relutail.gate.engines.draws import Stream
-from relutail.gate.engines.program import SHARED_SMALL_BATCH, SMALL_BATCH, Form, Program
+from relutail.gate.engines.program import SHARED_SMALL_BATCH, Form, Program
 from relutail.gate.tasks import Parameters, Seen, residual
 
 _LONGEST_WRITTEN_SUM = 16
@@ -61,8 +61,11 @@ def draw_examples(program: Program, p: Parameters, number: Array, index: Array) 
     def pairs(stream: Stream) -> Array:  # not `stored`, since a CPU writes them to its own room
         return draws.box_muller(*draws.bits(p.key, number, stream, index))
 
-    noise = pairs(Stream.LABEL_NOISE).real if program.task.noisy else None
-    return Examples(pairs(Stream.INPUTS), noise)
+    if not program.task.noisy:
+        return Examples(pairs(Stream.INPUTS), None)
+    if program.engine == "reduced":  # it leaves half of each pair unused, and seeds depend on that
+        return Examples(pairs(Stream.INPUTS), pairs(Stream.LABEL_NOISE).real)
+    return Examples(pairs(Stream.INPUTS), draws.normals(p.key, number, Stream.LABEL_NOISE, index))
 
 
 def examples_needed(program: Program, p: Parameters, batch: Batch) -> Array:
@@ -70,7 +73,7 @@ def examples_needed(program: Program, p: Parameters, batch: Batch) -> Array:
     if not program.skips_shut_gates:
         return p.b
     assert batch.heads is not None
-    return jnp.where(p.b > SMALL_BATCH, batch.heads, p.b)
+    return jnp.where(p.is_large, batch.heads, p.b) if program.accelerator else batch.heads
 
 
 def wishart_sums(p: Parameters, batch: Batch, error: Error) -> Sums:
@@ -100,7 +103,7 @@ def residuals(
         # Mirroring the examples whose gate is shut gives the law of x, given an open gate. The
         # sign is then moved from x to r.
         shut = task.example(seen, p, error.unit).prediction < 0
-        sign = jnp.where(shut & (p.b > SMALL_BATCH) if program.accelerator else shut, -1.0, 1.0)
+        sign = jnp.where(shut & p.is_large if program.accelerator else shut, -1.0, 1.0)
         mirrored = Seen(sign * seen.along_axis, sign * seen.along_error, noise, heads)
         r = sign * residual(task, program.rule, mirrored, p, error.unit)
     else:

@@ -16,6 +16,7 @@ SMALL_BATCH = 14
 SHARED_SMALL_BATCH = 8  # up to here one program serves: a few idle sums cost less than compiling
 _CPU_BOUND = 56 * SMALL_BATCH  # room for the paper's largest batch, 700
 _ACCELERATOR_TILE, _MOST_TILES = 16, 64
+_PADDED_D = 1024  # on an accelerator one program serves up to here, past the paper's largest d
 # At worst one χ² draw in 3 × 10¹⁰ fails this many attempts. The runner then repeats with more.
 _FIRST_ATTEMPTS = 8
 
@@ -31,11 +32,12 @@ class Form(Enum):
 
 @dataclass(frozen=True)
 class Program:
+    engine: str
     form: Form
     task: Task
     rule: Rule
-    b: int  # on the reduced engine b is data, and this is a bound on it
-    d: int  # 0 on the reduced engine, where d is data
+    b: int  # except on the direct engine, b is data and this is a bound on it
+    d: int  # 0 on the reduced engine, where d is data; a bound on it if `pads_coordinates`
     inputs: str | Sampler
     has_momentum: bool
     optimizer: Any
@@ -45,6 +47,9 @@ class Program:
     decays: bool = False
     fixed_lr: float | None = None  # for an optimiser that cannot take lr as data
     keeps_low_part: bool = False  # of the error: see `line`
+    pads_coordinates: bool = False  # whether cells of a smaller d fill up with zeros, to share it
+    in_float64: bool = False  # whether the optimiser works in it
+    in_step: bool = True  # whether all replicas have taken the same number of steps
 
     @property
     def tile(self) -> int:
@@ -69,12 +74,15 @@ def program_of(cell: Cell) -> Program:
         b = max(b, SHARED_SMALL_BATCH)
     task, rule = TASKS[cell.task], RULES[cell.algorithm]
     fixes_lr = cell.uses_optax and not optimizers.takes_lr_as_data(cell.optimizer, cell.d)
+    pads = accelerator and cell.engine == "projected" and cell.d > 1 and _ignores_zeros(cell)
+    d = _PADDED_D * _power_of_two_from(-(-cell.d // _PADDED_D)) if pads else cell.d
     return Program(
+        engine=cell.engine,
         form=form,
         task=task,
         rule=rule,
         b=b,
-        d=cell.d if form is Form.DIRECT else 0,
+        d=0 if cell.engine == "reduced" else d,
         inputs=cell.inputs,
         has_momentum=cell.momentum > 0,
         optimizer=cell.optimizer if cell.uses_optax else None,
@@ -84,7 +92,22 @@ def program_of(cell: Cell) -> Program:
         decays=cell.weight_decay > 0,
         fixed_lr=cell.lr if fixes_lr else None,
         keeps_low_part=cell.d == 1 and task.noisy and task.gated and rule.gate == "prediction",
+        pads_coordinates=pads,
+        in_float64=_needs_float64(cell),
     )
+
+
+def _ignores_zeros(cell: Cell) -> bool:
+    return not cell.uses_optax or optimizers.is_among(cell.optimizer, optimizers.IGNORE_PADDING)
+
+
+def _needs_float64(cell: Cell) -> bool:
+    """For the range of what an optimiser sees. Label noise keeps gradients from shrinking far below
+    σ, and bounded steps keep them from growing, so with both their squares fit in float32. The
+    direct engine, which the others are checked against, and d = 1 (see `line`) keep float64."""
+    bounded = cell.uses_optax and optimizers.is_among(cell.optimizer, optimizers.BOUNDED_STEPS)
+    in_range = bounded and TASKS[cell.task].noisy and cell.engine == "projected" and cell.d > 1
+    return cell.uses_optax and not in_range
 
 
 def _form(cell: Cell) -> Form:

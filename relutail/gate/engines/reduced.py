@@ -1,54 +1,68 @@
 """The reduced engine: the direct engine's law for Gaussian inputs, at a cost free of d.
 
 Coordinate 1 is the axis, and coordinate 2 the rest of the start. Outside that fixed plane the law
-is rotation-invariant and only two vectors matter, so a frame that turns with them holds both: the
-error lies along coordinate 3, and the window's sum within coordinates 3 and 4.
+is rotation-invariant and only a few vectors matter, so a frame that turns with them holds them in
+triangular form: the error lies along coordinate 3, and the window's sum within 3 and 4. Momentum is
+linear, so it only adds a vector: the velocity lies within 3 and 4, and the sum then within 3 to 5.
 """
 
+from collections.abc import Callable
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from relutail.gate.engines import line, plane, scaling
+from relutail.gate.engines import draws, line, plane, scaling
+from relutail.gate.engines.draws import Stream
 from relutail.gate.engines.program import Program, program_of
 from relutail.gate.options import Cell
 from relutail.gate.origins import Origins
 from relutail.gate.tasks import Parameters
 
+Vector = tuple[Any, ...]  # its first coordinates in the frame; the others are 0
+# The square of a shorter length would underflow. Beside the scaled error it is nothing.
+_SHORTEST = 1e-15
+
 
 class State(NamedTuple):
     """Scalars for one replica; the runner makes each an array over cells and replicas."""
 
-    error: tuple[Any, ...]  # three coordinates, times 2^exponent
+    error: Vector  # times 2^exponent
     exponent: Any
-    total: tuple[Any, ...]  # four coordinates of the window's sum, times 2^total_exponent
+    total: Vector  # the window's sum, times 2^total_exponent
     total_exponent: Any
     low: Any = None  # of the error's first coordinate: see `line`
+    velocity: Vector | None = None  # the last step, η u, in the error's units
 
 
 class Outside(NamedTuple):
     """A standard normal vector orthogonal to the axis and the error."""
 
     kept: Array  # two coordinates: within the span of 2 and 3, and along 4
-    others: Array  # the squared length of the other d − 4
+    fifth: Array | None  # with momentum
+    others: Array  # the squared length of the other d − 4, or d − 5
 
 
 def initial(cell: Cell, origins: Origins) -> State:
     along, rest = _split_start(origins)
     error = np.stack([along - origins.teacher_norm, _norms(rest), np.zeros_like(along)], axis=1)
     error, exponent = scaling.split(error, cell.noise)
-    empty = np.zeros((4, len(error)), np.float32)
-    low = np.zeros(len(error), np.float32) if program_of(cell).keeps_low_part else None
+    program = program_of(cell)
+
+    def zeros(coordinates: int) -> Vector:
+        return tuple(np.zeros((coordinates, len(error)), np.float32))
+
     return State(
-        tuple(error.T), exponent, tuple(empty), np.full_like(exponent, scaling.NOTHING_YET), low
+        tuple(error.T),
+        exponent,
+        zeros(_coordinates(program)),
+        np.full_like(exponent, scaling.NOTHING_YET),
+        zeros(1)[0] if program.keeps_low_part else None,
+        zeros(4) if program.has_momentum else None,
     )
-
-
-def in_plane(state: State) -> plane.Error:
-    e1, e2, e3 = state.error
-    return plane.Error(e1, jnp.sqrt(e2**2 + e3**2), scaling.unit(state.exponent), state.low)
 
 
 def observe(state: State) -> tuple[Array, Array]:
@@ -61,7 +75,8 @@ def vectors(
     state: State, origins: Origins, with_last: bool
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """The scaled sum and the scaled last error in d dimensions, in a uniformly random frame."""
-    e1, e2, e3, s1, s2, s3, s4 = np.array([*state.error, *state.total], float)[:, :, None]
+    e1, e2, e3, s1, s2, s3, *rest = np.array([*state.error, *state.total], float)[:, :, None]
+    s4 = np.linalg.norm(rest, axis=0)  # the velocity is not wanted, so 4 and 5 are alike
     basis = [origins.axis, _unit(_split_start(origins)[1])]
 
     def new_direction() -> np.ndarray:
@@ -81,70 +96,143 @@ def vectors(
     return total, e1 * basis[0] + e2 * basis[1] + e3 * turned
 
 
-def move(
+def draw_outside(program: Program, key: draws.Key, steps: Array) -> Callable[[Array], Outside]:
+    """For these steps, as a function of d. What does not depend on d is drawn now, just once."""
+    kept = draws.normal_pairs(key, steps, Stream.KEPT_COORDINATES)
+    fifth = None
+    if program.has_momentum:
+        fifth = draws.normal_pairs(key, steps, Stream.KEPT_COORDINATES, 1).real
+    first = draws.attempts(key, steps, Stream.OTHER_COORDINATES)
+
+    def at(d: Array) -> Outside:
+        stream, freedom = Stream.OTHER_COORDINATES, d - _coordinates(program)
+        others = draws.chi_squared(key, steps, stream, freedom, program.attempts, first)
+        return Outside(kept, fifth, others)
+
+    return at
+
+
+def step(
     program: Program,
     p: Parameters,
     state: State,
-    sums: plane.Sums,
+    number: Array,
+    sum_batch: Callable[[plane.Error], plane.Sums],
     outside: Outside,
     averaging: Array,
 ) -> State:
-    """A step, given its batch's sums."""
-    (old1, old2, old3), across = state.error, in_plane(state).across
-    rate = p.lr / p.b
-    if program.clips:
-        bound = scaling.in_units(p.clip, state.exponent)
-        rate = rate * scaling.clipping(_norm_of_sum(p, sums, outside) / p.b, bound)
-    kick = rate * jnp.sqrt(sums.variance)
-    inward = jnp.where(p.d >= 2, rate * sums.in_plane.imag, 0)
-    sideways = jnp.where(p.d >= 3, kick * outside.kept.real, 0)
-    inverse = jnp.where(across > 0, 1 / across, 0)
-    cosine, sine = jnp.where(across > 0, old2 * inverse, 1), old3 * inverse
-    forward, low = rate * sums.in_plane.real, state.low
-    if program.decays:
-        weight = scaling.in_units(p.teacher_norm, state.exponent) + old1
-        forward += p.lr * p.weight_decay * (weight if low is None else weight + low)
-        inward += p.lr * p.weight_decay * across  # the teacher has no part across the axis
-    e1, low = (old1 - forward, None) if low is None else line.add(old1, low, -forward)
-    e1 = scaling.unstuck(program.task, p, old1, e1, state.exponent)
-    e2 = old2 - (inward * cosine - sideways * sine)
-    e3 = old3 - (inward * sine + sideways * cosine)
-    e4 = jnp.where(p.d >= 4, kick * outside.kept.imag, 0)
-    beyond = kick**2 * outside.others
-    length = jnp.sqrt(e3**2 + (e4**2 + beyond))
+    old1, old2, old3 = state.error
+    seen = plane.Error(old1, jnp.sqrt(old2**2 + old3**2), scaling.unit(state.exponent), state.low)
+    move, beyond = _plain_move(program, p, state, seen.across, sum_batch(seen), outside)
+    if state.velocity is not None:  # u ← βu + g
+        carried = (p.momentum * u + g for u, g in zip(state.velocity, move, strict=False))
+        move = *carried, move[4]
+    u1, u2, u3, *sideways = move
+
+    e1, low = (old1 - u1, None) if state.low is None else line.add(old1, state.low, -u1)
+    e2, e3 = old2 - u2, old3 - u3
+    if state.velocity is None:
+        e1, _ = scaling.unstuck(program.task, p, old1, e1, state.exponent)
+        length, velocity, turn = _turn_with_error(e3, -sideways[0], beyond)
+    else:
+        e1, lift = scaling.unstuck(program.task, p, old1, e1, state.exponent, u1)
+        length, outer, turn = _turn_with_velocity(e3, u3, sideways[0], sideways[1], beyond)
+        velocity = lift * u1, u2, *outer
 
     largest = jnp.maximum(jnp.maximum(abs(e1), abs(e2)), length)
     rise = scaling.rescaling(program.task, p, largest, state.exponent)
-    error = tuple(e * scaling.power_of_two(-rise) for e in (e1, e2, length))
-    exponent = state.exponent + rise
-    low = None if low is None else low * scaling.power_of_two(-rise)
+    shrink, exponent = scaling.power_of_two(-rise), state.exponent + rise
+    error, low, velocity = jax.tree.map(lambda x: x * shrink, ((e1, e2, length), low, velocity))
 
-    def add_to_total() -> tuple[tuple[Array, ...], Array]:
-        # The frame has turned, so that the error lies along coordinate 3 again.
-        s1, s2, s3, s4 = state.total
-        inverse = jnp.where(length > 0, 1 / length, 0)
-        s3, s4 = (
-            jnp.where(length > 0, (s3 * e3 + s4 * e4) * inverse, s3),
-            jnp.sqrt((s3 * e4 - s4 * e3) ** 2 + (s3**2 + s4**2) * beyond) * inverse,
-        )
+    def add_to_total() -> tuple[Vector, Array]:
+        s1, s2, *outer = state.total
         added_up = [
             scaling.accumulate(s, state.total_exponent, e, exponent, averaging)
-            for s, e in zip((s1, s2, s3, s4), (*error, jnp.zeros_like(e1)), strict=True)
+            for s, e in zip_longest((s1, s2, *turn(*outer)), error, fillvalue=jnp.zeros_like(e1))
         ]
         return tuple(s for s, _ in added_up), added_up[0][1]
 
-    if program.accelerator:  # where a branch would stop the host
-        total, total_exponent = add_to_total()
-    else:
-        total, total_exponent = lax.cond(averaging, add_to_total, lambda: state[2:4])
-    return State(error, exponent, total, total_exponent, low)
+    total, total_exponent = scaling.if_averaging(program, averaging, add_to_total, state[2:4])
+    return State(error, exponent, total, total_exponent, low, velocity)
 
 
-def _norm_of_sum(p: Parameters, sums: plane.Sums, outside: Outside) -> Array:
-    """‖Σ r x‖, over as many of the coordinates as there are."""
-    kept = jnp.where(p.d >= 3, outside.kept.real, 0), jnp.where(p.d >= 4, outside.kept.imag, 0)
-    square = sums.in_plane.real**2 + jnp.where(p.d >= 2, sums.in_plane.imag, 0) ** 2
-    return jnp.sqrt(square + sums.variance * (kept[0] ** 2 + kept[1] ** 2 + outside.others))
+def _plain_move(
+    program: Program, p: Parameters, state: State, across: Array, sums: plane.Sums, outside: Outside
+) -> tuple[Vector, Array]:
+    """η times the gradient: its coordinates in the frame, and the squared length of the rest."""
+    old1, old2, old3 = state.error
+    # The signs are arbitrary, since a normal draw is symmetric.
+    normals = [outside.kept.real, -outside.kept.imag]
+    normals += [] if outside.fifth is None else [outside.fifth]
+    normals = [jnp.where(p.d >= place, z, 0) for place, z in enumerate(normals, start=3)]
+    along, inward = sums.in_plane.real, jnp.where(p.d >= 2, sums.in_plane.imag, 0)
+
+    rate = p.lr / p.b
+    if program.clips:
+        square = along**2 + inward**2
+        square += sums.variance * (sum(z**2 for z in normals) + outside.others)
+        bound = scaling.in_units(p.clip, state.exponent)
+        rate = rate * scaling.clipping(jnp.sqrt(square) / p.b, bound)
+    kick = rate * jnp.sqrt(sums.variance)
+    along, inward, (sideways, *further) = rate * along, rate * inward, (kick * z for z in normals)
+    if program.decays:
+        weight = scaling.in_units(p.teacher_norm, state.exponent) + old1
+        along += p.lr * p.weight_decay * (weight if state.low is None else weight + state.low)
+        inward += p.lr * p.weight_decay * across  # the teacher has no part across the axis
+    cosine, sine = _direction(old2, old3, across)
+    in_span = inward * cosine - sideways * sine, inward * sine + sideways * cosine
+    return (along, *in_span, *further), kick**2 * outside.others
+
+
+def _turn_with_error(e3: Array, e4: Array, beyond: Array) -> tuple[Array, None, Callable]:
+    """Turn the frame until the error lies along coordinate 3 again.
+
+    Gives the error's length there, no velocity, and a function that turns the window's sum.
+    """
+    length = jnp.sqrt(e3**2 + (e4**2 + beyond))
+    return length, None, lambda s3, s4: _along_and_across(s3, s4, e3, e4, beyond, length)
+
+
+def _turn_with_velocity(
+    e3: Array, u3: Array, u4: Array, u5: Array, beyond: Array
+) -> tuple[Array, Vector, Callable]:
+    """The same with momentum, and the velocity's new coordinates 3 and 4.
+
+    Past coordinate 3 the new error is just minus the velocity. A first turn brings that part onto
+    coordinate 4, and a rotation of 3 and 4 then brings the error onto 3.
+    """
+    outer = jnp.sqrt(u4**2 + (u5**2 + beyond))
+    length = jnp.sqrt(e3**2 + outer**2)
+    cosine, sine = _direction(e3, -outer, length)
+
+    def rotated(x3: Array, x4: Array) -> Vector:
+        return cosine * x3 + sine * x4, cosine * x4 - sine * x3
+
+    def turn(s3: Array, s4: Array, s5: Array) -> Vector:
+        s4, s5 = _along_and_across(s4, s5, u4, u5, beyond, outer)
+        return *rotated(s3, s4), s5
+
+    return length, rotated(u3, outer), turn
+
+
+def _along_and_across(
+    x: Array, y: Array, to_x: Array, to_y: Array, beyond: Array, length: Array
+) -> Vector:
+    """The parts of (x, y, 0) along and across (`to_x`, `to_y`, √`beyond`), of this `length`."""
+    cosine, sine = _direction(to_x, to_y, length)
+    lifted = jnp.where(length > _SHORTEST, beyond / length**2, 0)
+    return x * cosine + y * sine, jnp.sqrt((x * sine - y * cosine) ** 2 + (x**2 + y**2) * lifted)
+
+
+def _direction(x: Array, y: Array, length: Array) -> Vector:
+    """(x, y) / `length`, or (1, 0) for a vector too short to have a direction."""
+    inverse = jnp.where(length > _SHORTEST, 1 / length, 0)
+    return jnp.where(length > _SHORTEST, x * inverse, 1), y * inverse
+
+
+def _coordinates(program: Program) -> int:
+    """How many the frame holds."""
+    return 5 if program.has_momentum else 4
 
 
 def _split_start(origins: Origins) -> tuple[np.ndarray, np.ndarray]:

@@ -2,13 +2,17 @@
 float's range; rescaling by powers of two follows it without adding any round-off."""
 
 import math
+from collections.abc import Callable
+from typing import TypeVar
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from relutail.gate.engines.program import Program
 from relutail.gate.tasks import Parameters, Task
 
+T = TypeVar("T")
 NOTHING_YET = -(2**30)  # the exponent of an empty sum
 
 
@@ -51,19 +55,31 @@ def accumulate(
     return total * power_of_two(total_exponent - top) + term * weight, top
 
 
-def unstuck(task: Task, p: Parameters, old: Array, new: Array, exponent: Array) -> Array:
-    """The `new` error along the axis, kept from two traps of rounding at d = 1 without noise.
+def if_averaging(program: Program, averaging: Array, added: Callable[[], T], unchanged: T) -> T:
+    """`added()`, which a CPU skips outside the window. A branch would stop an accelerator."""
+    return added() if program.accelerator else lax.cond(averaging, added, lambda: unchanged)
+
+
+def unstuck(
+    task: Task, p: Parameters, old: Array, new: Array, exponent: Array, velocity: Array | float = 0
+) -> tuple[Array, Array | float]:
+    """The `new` error along the axis, kept from two traps of rounding at d = 1 without noise, and
+    the factor by which to multiply the `velocity`, which is the step just taken under momentum.
 
     The error can cancel to exactly 0, and would stay there. And a weight of the wrong sign decays
-    until a step overshoots and frees it, but w* + e would round to 0 first. Its size no longer
-    matters by then, so it is held at 2⁻¹⁶ of the teacher.
+    until a step overshoots and frees it, but w* + e would round to 0 first. Until then the
+    recursion is linear in the weight and its velocity, so only their ratio matters: both are
+    scaled up to keep the larger at 2⁻¹⁶ of the teacher.
     """
     if task.noisy or not task.has_teacher:
-        return new
+        return new, 1.0
     origin = -p.teacher_norm * unit(exponent)
-    floor = origin * (1 + 2.0**-16)
-    freed = jnp.where((new <= origin) & (new > floor), floor, new)
-    return jnp.where(p.d == 1, jnp.where(new == 0, old * 2.0**-24, freed), new)
+    least, behind = -origin * 2.0**-16, origin - new
+    size = jnp.maximum(behind, jnp.abs(velocity))
+    held = (p.d == 1) & (behind >= 0) & (size < least)
+    lift = jnp.where(held & (size > 0), least / size, 1)
+    freed = jnp.where(held, origin - jnp.where(behind == size, least, lift * behind), new)
+    return jnp.where((p.d == 1) & (new == 0), old * 2.0**-24, freed), lift
 
 
 def log_norm(square: Array, exponent: Array) -> Array:

@@ -1,61 +1,71 @@
-"""The reduced engine on an accelerator: every cell in the same kernels, with d, b and η as data.
+"""The reduced and projected engines on an accelerator: every cell in the same kernels.
 
-No loop's length depends on data, so the device never waits for the host. Arrays are
-(cells, replicas). Batches are cut into equal tiles, and all cells' tiles are laid end to end, so
-that a small batch is not padded to the largest.
+d, b and η are data, and no loop's length depends on data, so the device never waits for the host.
+Arrays end with (cells, replicas). Batches are cut into equal tiles, and all cells' tiles are laid
+end to end, so that a small batch is not padded to the largest.
 """
 
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
+from types import ModuleType
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from relutail.gate.engines import draws, plane, reduced
+from relutail.gate.engines import plane
 from relutail.gate.engines.clock import Clock
-from relutail.gate.engines.draws import Stream
-from relutail.gate.engines.program import Form, Program
+from relutail.gate.engines.program import SMALL_BATCH, Form, Program
 from relutail.gate.tasks import Parameters
+
+T = TypeVar("T")
 
 
 def take_stride(
-    program: Program, tiles: int, p: Parameters, state: reduced.State, numbers: Array, clock: Clock
-) -> tuple[reduced.State, Array]:
+    engine: ModuleType,
+    program: Program,
+    tiles: int,
+    p: Parameters,
+    state: T,
+    numbers: Array,
+    clock: Clock,
+) -> tuple[T, Array | None]:
     """Take the steps `numbers`. Also says of each replica whether a χ² draw ran out of attempts."""
     steps = numbers[:, None, None]
-    others = draws.chi_squared(p.key, steps, Stream.OTHER_COORDINATES, p.d - 4, program.attempts)
-    outside = reduced.Outside(draws.normal_pairs(p.key, steps, Stream.KEPT_COORDINATES), others)
+    outsides = engine.draw_outside(program, p.key, steps)(p.d)
     batches = plane.draw_batch(program, p, steps)
-    lowest = others if batches.energy is None else jnp.minimum(others, batches.energy)
-    sum_batch = _wishart(p) if program.form is Form.WISHART else _by_tiles(program, p, tiles)
+    sums = _wishart(p) if program.form is Form.WISHART else _by_tiles(program, p, tiles)
 
-    def take_step(state: reduced.State, drawn: tuple) -> tuple[reduced.State, None]:
+    def take_step(state: T, drawn: tuple) -> tuple[T, None]:
         number, batch, outside = drawn
-        sums = sum_batch(number, batch, state)
-        moved = reduced.move(program, p, state, sums, outside, number >= clock.window_opens)
+        sum_batch, averaging = partial(sums, number, batch), number >= clock.window_opens
+        moved = engine.step(program, p, state, number, sum_batch, outside, averaging)
         return clock.if_live(number, moved, state), None
 
-    state, _ = lax.scan(take_step, state, (numbers, batches, outside))
-    return state, (lowest < 0).any(axis=0)
+    state, _ = lax.scan(take_step, state, (numbers, batches, outsides))
+    chi_squares = [x for x in (outsides and outsides.others, batches.energy) if x is not None]
+    return state, (reduce(jnp.minimum, chi_squares) < 0).any(axis=0) if chi_squares else None
 
 
 def _wishart(p: Parameters) -> Callable:
-    return lambda _, batch, state: plane.wishart_sums(p, batch, reduced.in_plane(state))
+    return lambda _, batch, error: plane.wishart_sums(p, batch, error)
 
 
 def _by_tiles(program: Program, p: Parameters, tiles: int) -> Callable:
     owner, place, table = _lay_tiles(program, p.b[:, 0], tiles)
     index = (place * program.tile)[:, None] + jnp.arange(program.tile)[:, None, None]
+    # Small batches share this program, and are drawn whole as on a CPU.
+    p = Parameters(**vars(p), is_large=p.b > SMALL_BATCH)
     # Without the barrier, XLA launches a kernel at every step to work some of these out again.
     owner, index, table, in_cell, own = lax.optimization_barrier(
         (owner, index, table, table >= 0, jax.tree.map(lambda leaf: leaf[owner], p))
     )
 
-    def sums(number: Array, batch: plane.Batch, state: reduced.State) -> plane.Sums:
-        batch, state = jax.tree.map(lambda leaf: leaf[owner], (batch, state))
+    def sums(number: Array, batch: plane.Batch, error: plane.Error) -> plane.Sums:
+        batch, error = jax.tree.map(lambda leaf: leaf[owner], (batch, error))
         examples = plane.draw_examples(program, own, number, index)
-        r = plane.residuals(program, own, batch, reduced.in_plane(state), index, examples)
+        r = plane.residuals(program, own, batch, error, index, examples)
         # Each cell's total. A scatter would add in no fixed order, and so round differently.
         return jax.tree.map(
             lambda by_tile: reduce(jnp.add, jnp.where(in_cell[:, :, None], by_tile[table], 0)),

@@ -1,4 +1,4 @@
-"""The compiled loop: a stretch of steps for a block of replicas, on either engine."""
+"""The compiled loop: a stretch of steps for a block of replicas, on any engine."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,14 +12,15 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh, PartitionSpec
 
-from relutail.gate.engines import direct, in_turn, reduced, scaling, side_by_side
+from relutail.gate.engines import direct, in_turn, projected, reduced, scaling, side_by_side, update
 from relutail.gate.engines.clock import Clock
-from relutail.gate.engines.program import Form, Program
+from relutail.gate.engines.program import Program
 from relutail.gate.options import Cell
 from relutail.gate.tasks import Parameters
 from relutail.options import options_of
 
-ENGINES: dict[str, ModuleType] = {"direct": direct, "reduced": reduced}
+# The module that defines each engine's state, with its `initial`, `observe` and `vectors`.
+STATES: dict[str, ModuleType] = {"direct": update, "projected": update, "reduced": reduced}
 SPLIT, WHOLE = PartitionSpec(None, "replicas"), PartitionSpec()
 PARAMETER_TYPES = {"replica": np.uint32, "seed": np.uint32, "d": np.int32, "b": np.int32} | {
     name: np.float32 for name, option in options_of(Cell).items() if option.kind is float
@@ -41,6 +42,35 @@ class Shape:
     records: int  # in one call, at most
 
 
+def replicas_last(program: Program, state: Any) -> Any:
+    """A block's state as `strider` takes it. The projected engine wants its coordinates before
+    its replicas, and on an accelerator before its cells too."""
+    if program.engine != "projected":
+        return state
+    return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, (0, 1), _moved_to(program)), state)
+
+
+def replicas_first(program: Program, state: Any) -> Any:
+    """The inverse of `replicas_last`."""
+    if program.engine != "projected":
+        return state
+    return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, _moved_to(program), (0, 1)), state)
+
+
+def _moved_to(program: Program) -> tuple[int, int]:
+    return -2 if program.accelerator else 0, -1
+
+
+def strider(program: Program, tiles: int) -> Callable:
+    """The `take_stride(p, state, numbers, clock)` that suits the program's engine and machine."""
+    if program.engine == "direct":
+        return partial(direct.take_stride, program)
+    engine = projected if program.engine == "projected" else reduced
+    if program.accelerator:
+        return partial(side_by_side.take_stride, engine, program, tiles)
+    return partial(in_turn.take_stride, engine, program)
+
+
 def stretch(program: Program, shape: Shape, mesh: Mesh) -> jax.stages.Wrapped:
     """`advance(p, state, clock)`, which takes up to `records` × `stride` steps.
 
@@ -48,14 +78,9 @@ def stretch(program: Program, shape: Shape, mesh: Mesh) -> jax.stages.Wrapped:
     cosine with the axis, as (records, 2, cells, replicas). Last comes, for each replica, whether
     a χ² draw ran out of attempts, so that the call must be repeated with more.
     """
-    engine = direct if program.form is Form.DIRECT else reduced
-    take_stride: Callable
-    if program.form is Form.DIRECT:
-        take_stride = partial(direct.take_stride, program)
-    elif program.accelerator:
-        take_stride = partial(side_by_side.take_stride, program, shape.tiles)
-    else:
-        take_stride = partial(in_turn.take_stride, program)
+    take_stride, observe = strider(program, shape.tiles), STATES[program.engine].observe
+    if program.engine == "projected":
+        observe = partial(projected.observe, program)
 
     def advance(p: Parameters, state: Any, clock: Clock) -> tuple[Any, Array, Array]:
         # A loop would carry even the numbers that it never reads.
@@ -66,7 +91,7 @@ def stretch(program: Program, shape: Shape, mesh: Mesh) -> jax.stages.Wrapped:
             state, history, ran_out = carry
             numbers = clock.first + place * shape.stride + jnp.arange(shape.stride)
             state, failed = take_stride(p, state, numbers.astype(jnp.int32), clock)
-            square, along = engine.observe(state)
+            square, along = observe(state)
             seen = jnp.stack([scaling.log_norm(square, state.exponent), along * lax.rsqrt(square)])
             return (
                 state,
@@ -75,12 +100,13 @@ def stretch(program: Program, shape: Shape, mesh: Mesh) -> jax.stages.Wrapped:
             )
 
         block = state.exponent.shape
+        state = replicas_last(program, state)
         carry = state, jnp.zeros((shape.records, 2, *block), jnp.float32), jnp.zeros(block, bool)
         records = shape.records
         if not program.accelerator:
             records = -((clock.first - clock.end) // shape.stride)
         state, history, ran_out = lax.fori_loop(0, records, record, carry)
-        return state, history, ran_out
+        return replicas_first(program, state), history, ran_out
 
     specs = PARAMETER_SPLITS, SPLIT, WHOLE
     results = SPLIT, PartitionSpec(None, None, *SPLIT), SPLIT
