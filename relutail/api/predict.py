@@ -1,12 +1,15 @@
 """`predict`."""
 
-from dataclasses import dataclass, field, fields
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from relutail import checks, jobs
+from relutail import checks, jobs, pacing
 from relutail.checks import InputError
 from relutail.gate.options import Predicted
 from relutail.gate.sweeps import AXES, Sweep
@@ -18,6 +21,7 @@ from relutail.results.format import stamp
 from relutail.theory import prediction
 from relutail.theory.phases import phase_curves
 from relutail.theory.prediction import Prediction
+from relutail.version import __version__
 
 
 @dataclass(frozen=True, repr=False)
@@ -63,7 +67,7 @@ def predict(*, progress: Any = None, **options: Any) -> PredictionResult | xr.Da
     """
     job = PredictJob(options)
     with shown(job.name, progress) as report:
-        predictions = job.predictions(report)
+        predictions = list(job.predictions(report))
     if not job.listed:
         return PredictionResult(**vars(predictions[0]), _job=job)
     views.show_in_notebooks()
@@ -99,16 +103,33 @@ class PredictJob(jobs.Job):
             name: list(dict.fromkeys(getattr(cell, name) for cell in self.cells)) for name in AXES
         }
         self.identity = without_older_values(Predicted, self._config)
+        self._result: xr.Dataset | None = None
 
     def run(self, context: jobs.Context) -> xr.Dataset:
-        return self.label(self.predictions(context.report))
+        """Particles take seconds or minutes a cell, so the finished ones go in a checkpoint."""
+        file = f"checkpoint-{jobs.digest([self.identity, __version__])[:16]}.json"
+        found, checkpoints = list[Prediction](), pacing.Timer()
+        with suppress(ValueError, TypeError, KeyError):  # passing over one loses only time
+            rows = json.loads(context.read(file))
+            found = [Prediction(**row | {"notes": tuple(row["notes"])}) for row in rows]
 
-    def predictions(self, report: Progress) -> list[Prediction]:
-        found = []
-        for cell in self.cells:
-            found.append(prediction.predict_cell(cell, self._method))
-            report(len(found), len(self.cells))
-        return found
+        def checkpoint() -> None:
+            context.changed({file: json.dumps(list(map(asdict, found))).encode()})
+
+        for one in self.predictions(context.report, len(found)):
+            found.append(one)
+            checkpoints.run_if_due(checkpoint)
+        self._result = self.label(found)
+        context.changed({file: None})
+        return self._result
+
+    def to_save(self) -> xr.Dataset | None:
+        return self._result
+
+    def predictions(self, report: Progress, first: int = 0) -> Iterator[Prediction]:
+        for done, cell in enumerate(self.cells[first:], start=first + 1):
+            yield prediction.predict_cell(cell, self._method)
+            report(done, len(self.cells))
 
     def label(self, predictions: list[Prediction]) -> xr.Dataset:
         shape = [len(self._config[name]) for name in AXES]

@@ -1,15 +1,14 @@
 """A model's replicas as a job, which saves its state as it goes and carries on from it."""
 
-import time
 from collections.abc import Callable
-from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from relutail import devices, jobs
+from relutail import devices, jobs, pacing
 from relutail.checks import InputError
 from relutail.diagnosis.model_health import health_of
 from relutail.diagnosis.model_row import Diagnosis, diagnose
@@ -24,8 +23,6 @@ from relutail.results.gate.cells import Record
 from relutail.results.model_simulate.record import result_of
 from relutail.version import __version__
 
-_SECONDS_BETWEEN_CHECKPOINTS = 15.0
-_WORK_FOR_EACH_CHECKPOINT = 20  # times as long as the last took to pack
 _UNFINISHED = {"verdict": "inconclusive", "reason": "Unfinished: the same call carries on."}
 _FROM_THE_START = (
     "The sample is w less its start, so alpha and drift include the way that the replicas "
@@ -62,18 +59,16 @@ class SimulationJob(jobs.Job):
 
     def run(self, context: jobs.Context) -> xr.Dataset:
         request = self.identity, self._samples
-        leaders, self._finished, pausing = devices.from_leader(
-            (request, self._finished, context.saving)
-        )
+        leaders, self._finished = devices.from_leader((request, self._finished))
         if request != leaders:
             raise InputError("The processes were given different options. Give all the same.")
         if self._finished is not None and not self._samples:
             return self._finished
         context.changed({})  # the folder is this run's from now on
         snapshot = devices.from_leader(unpacked(context.read, self._file))
-        run, plan, pause = self._setup.run, self._setup.plan, self._pauser(context)
+        run, plan = self._setup.run, self._setup.plan
         training, done = Training(self._setup, snapshot), 0
-        plain = run.replicas * (run.steps - training.done)
+        plain = int((run.steps - training.done).sum())
         climbing = plan.far_work
 
         def advanced(steps: int) -> None:
@@ -81,16 +76,19 @@ class SimulationJob(jobs.Job):
             done += steps
             context.report(done, plain + climbing)
 
-        with closing(training.legs(advanced, pausing)) as legs:
-            for _ in legs:
-                pause(training)
+        def checkpoint(work: Training | ModelClimb) -> None:
+            if context.saving:
+                context.changed({self._file: packed(work.snapshot())})
+
+        training.run(advanced, partial(checkpoint, training))
         sample, far = sample_of(training), None
         health = health_of(sample)
         if run.far_tail and health.has_a_tail_to_follow:
             climb, most = ModelClimb(training, np.flatnonzero(health.finite), snapshot), 0.0
+            checkpoints = pacing.Timer()
             for share in climb.stretches():
                 context.report(plain + (most := max(most, share)) * climbing, plain + climbing)
-                pause(climb)
+                checkpoints.run_if_due(partial(checkpoint, climb))
             far = climb.finish()
         elif run.far_tail:
             context.report(plain + climbing, plain + climbing)
@@ -106,18 +104,6 @@ class SimulationJob(jobs.Job):
         if self._finished is not None:
             return self._finished
         return self._result(Diagnosis(_UNFINISHED, [], {"step": np.zeros(1, int)}, {}, {}))
-
-    def _pauser(self, context: jobs.Context) -> Callable[[Training | ModelClimb], None]:
-        due = time.monotonic() + _SECONDS_BETWEEN_CHECKPOINTS
-
-        def pause(work: Training | ModelClimb) -> None:
-            nonlocal due
-            if context.saving and (began := time.monotonic()) >= due:
-                context.changed({self._file: packed(work.snapshot())})
-                cost = _WORK_FOR_EACH_CHECKPOINT * (time.monotonic() - began)
-                due = began + max(_SECONDS_BETWEEN_CHECKPOINTS, cost)
-
-        return pause
 
     def _result(self, found: Diagnosis) -> xr.Dataset:
         notes = [Note(_COARSE, "warning")] * self._setup.coarse + found.notes

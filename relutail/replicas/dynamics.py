@@ -10,11 +10,17 @@ import numpy as np
 from jax import Array, lax
 from jax.tree_util import Partial
 
+from relutail.devices import REPEATABLE_SUMS
 from relutail.gate import optimizers
+from relutail.gate.blocks import WIDEST_VECTORS
 from relutail.gate.engines.draws import stored, threefry
 
 _SAMPLER, _LOSS, _ROWS = range(3)  # a step's streams of random numbers
 PROBE_REPLICA = 2**31 - 1  # the probe draws as a replica that no run has
+# A user's gradient may have scatters, as an embedding's does. Before JAX 0.10.2 a GPU repeats their
+# sums only in a loop with a launch for each term. Its faster way must stay off there: it mixed up
+# the replicas of a batched scatter (https://github.com/openxla/xla/pull/34870).
+COMPILER_OPTIONS = WIDEST_VECTORS | (REPEATABLE_SUMS if jax.__version_info__ >= (0, 10, 2) else {})
 
 
 class Given(NamedTuple):

@@ -16,10 +16,9 @@ from relutail.ensemble.rounds import Chain
 from relutail.ensemble.run import Climb, Snapshot
 from relutail.ensemble.windows import PLAIN
 from relutail.gate import optimizers
-from relutail.gate.blocks import WIDEST_VECTORS
 from relutail.gate.far_tail import FIRST_SLOT, REACH_OF_OWN_CODE
 from relutail.replicas import round_off
-from relutail.replicas.dynamics import Dynamics, Given, State, each, observe
+from relutail.replicas.dynamics import COMPILER_OPTIONS, Dynamics, Given, State, each, observe
 from relutail.replicas.training import Training
 
 _LEAP = 4.0  # e-folds: twice what one sharp example may raise the level by
@@ -32,7 +31,7 @@ class ModelClimb(Climb):
         self._trained, setup = trained, trained.setup
         # A power of two divides the slots, or `lax.map` would compile a second copy for the rest.
         moves = _Moves(setup.dynamics, 2 ** int(math.log2(setup.plan.widest)))
-        x64, options = jax.config.jax_enable_x64, tuple(WIDEST_VECTORS.items())  # type: ignore[attr-defined]
+        x64, options = jax.config.jax_enable_x64, tuple(COMPILER_OPTIONS.items())  # type: ignore[attr-defined]
         own_code = not isinstance(setup.run.optimizer, str)
         super().__init__(
             Chain(moves, _Level(moves.width), x64, options, level_takes_data=True),

@@ -1,6 +1,7 @@
 """How a run is cut: its replicas into blocks that fit a cache or a card, its steps into calls."""
 
 import math
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import jax
@@ -32,6 +33,7 @@ class Plan(NamedTuple):
     loops: bool  # whether a call takes many steps: on a CPU, a convolution is slow in a loop
     records: np.ndarray  # the steps after which the probe is looked at, from 0 to the last
     stops: np.ndarray  # the steps at which a call ends
+    steps_a_call: int  # at most
     rare_examples: bool  # whether a batch seldom holds a given one
     far_slots: int
     far_steps: int
@@ -56,8 +58,11 @@ def make_plan(
     count = int(np.clip(affordable, _FEWEST_RECORDS, _MOST_RECORDS))
     records = np.unique(np.arange(count + 1) * run.steps // count)
     longest = max(_BYTES_A_CALL // (width * step_bytes), 1 + run.steps // 10**6)
-    ends = [records[1:], np.array([run.steps - run.window]), np.arange(0, run.steps, longest)]
-    stops = np.unique(np.concatenate(ends))
+    # Calls are as nearly equal as they can be, since an accelerator's all take as long.
+    fixed = np.union1d(records, [run.steps - run.window])
+    gap = int(np.diff(fixed).max())
+    a_call = -(-gap // -(-gap // longest))
+    stops = np.concatenate([[*range(a + a_call, b, a_call), b] for a, b in pairwise(fixed)])
 
     slot_bytes = ENSEMBLES * (step_bytes + look_bytes / _USUAL_PERIOD)
     # A tail that a few rarely drawn examples make takes more slots to meet them in every bin.
@@ -70,7 +75,7 @@ def make_plan(
     _check_memory(run, state, max(step_bytes, look_bytes), ENSEMBLES * slots)
     loops = devices.on_accelerator() or not convolves
     return Plan(
-        widest, width, loops, records, stops[stops > 0], rare, slots, steps, run.far_tail * work
+        widest, width, loops, records, stops, a_call, rare, slots, steps, run.far_tail * work
     )
 
 

@@ -1,21 +1,20 @@
 """The replicas on the host, and their training a block at a time on every device and core."""
 
-import threading
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from relutail import devices
+from relutail import devices, pacing
 from relutail.ensemble.run import Snapshot
 from relutail.gate import optimizers
-from relutail.gate.blocks import WIDEST_VECTORS
-from relutail.replicas.dynamics import Dynamics, Given, Seen, State, observe
+from relutail.replicas.dynamics import COMPILER_OPTIONS, Dynamics, Given, Seen, State, observe
 from relutail.replicas.setup import Setup
 
 _SPLIT, _WHOLE = PartitionSpec("replicas"), PartitionSpec()
@@ -31,11 +30,12 @@ class Kept(NamedTuple):
 
 
 class Training:
-    """The replicas after `done` steps. Make it under `devices.own_settings`."""
+    """The replicas, each after its `done` steps. Make it under `devices.own_settings`."""
 
     def __init__(self, setup: Setup, snapshot: Snapshot | None = None) -> None:
-        self.setup, self.done, self._x64 = setup, 0, jax.config.jax_enable_x64  # type: ignore[attr-defined]
+        self.setup, self._x64 = setup, jax.config.jax_enable_x64  # type: ignore[attr-defined]
         run, starts = setup.run, setup.starts
+        self.done = np.zeros(run.replicas, np.int64)
         weights = jax.tree.map(
             lambda leaf: np.broadcast_to(leaf, (run.replicas, *leaf.shape[1:])), starts.weights
         )
@@ -47,50 +47,51 @@ class Training:
         shape = len(Seen._fields), run.replicas, len(setup.plan.records)
         self.seen = Seen(*np.zeros(shape, np.float32))
         if snapshot is not None:
-            self.done = int(snapshot["done"])
-            for name, array in self._arrays().items():
+            for name, array in self.snapshot().items():
                 array[...] = snapshot[name]
 
     def snapshot(self) -> Snapshot:
         """All that it takes to carry on. The draws depend on the step's number alone."""
-        return self._arrays() | {"done": np.array(self.done)}
+        leaves = jax.tree.leaves((self.kept, self.seen))
+        return {f"kept{i}": leaf for i, leaf in enumerate(leaves)} | {"done": self.done}
 
-    def legs(self, advanced: Callable[[int], None], pausing: bool) -> Generator[None, None, None]:
-        """Train to the end, telling `advanced` of replicas' steps. If `pausing`, yield whenever
-        all have taken the same number, which is when a snapshot holds."""
-        setup, mesh, stopped = self.setup, devices.mesh(), threading.Event()
-        stops = setup.plan.stops[setup.plan.stops > self.done].tolist()
-        if not stops:
+    def run(self, advanced: Callable[[int], None], paused: Callable[[], None]) -> None:
+        """Train to the end, telling `advanced` of replicas' steps. `paused` is called by the
+        clock, and may take a snapshot."""
+        setup, mesh = self.setup, devices.mesh()
+        if self.done.min() == setup.run.steps:
             return
-        lanes, reporting = setup.plan.width * mesh.size, threading.Lock()
-        given, advance = _on_every_device(setup.given), _advance if setup.plan.loops else _step
-
-        def train(first: int, leg: list[int]) -> None:
-            rows = slice(first, min(first + lanes, setup.run.replicas))
-            with devices.own_settings(self._x64):
-                for steps in self._train_block(programs, given, rows, lanes, leg):
-                    if stopped.is_set():
-                        return
-                    with reporting:
-                        advanced(steps * (rows.stop - first))
-
+        lanes, given = setup.plan.width * mesh.size, _on_every_device(setup.given)
         with ThreadPoolExecutor(devices.threads()) as cores:
-            try:
-                leaves, structure = jax.tree.flatten(self._shapes(given, lanes, mesh))
-                shapes = setup.dynamics, mesh, self._x64, structure, tuple(leaves)
-                programs = list(cores.map(partial(_compiled, *shapes), (advance, _look)))
-                for leg in [[stop] for stop in stops] if pausing else [stops]:
-                    list(cores.map(partial(train, leg=leg), range(0, setup.run.replicas, lanes)))
-                    self.done = leg[-1]
-                    yield
-            finally:  # after Ctrl-C, each thread leaves at the end of its call
-                stopped.set()
+            programs = list(cores.map(lambda make: make(), self.compilers(given, mesh)))
+
+        def calls(rows: slice, begin: int) -> Iterator[tuple[int, Callable[[], None]]]:
+            with devices.own_settings(self._x64):
+                yield from self._train_block(programs, given, rows, lanes, begin)
+
+        pacing.train_in_blocks(calls, self.done, setup.run.steps, lanes, advanced, paused)
+
+    def compilers(self, given: Given, mesh: Mesh, **options: Any) -> list[Callable[[], Any]]:
+        """Functions that compile the two programs: one that takes steps, and one that looks."""
+        plan = self.setup.plan
+        leaves, structure = jax.tree.flatten(self._shapes(given, plan.width * mesh.size, mesh))
+        settings = tuple((COMPILER_OPTIONS | options).items())
+        shapes = self.setup.dynamics, mesh, self._x64, structure, tuple(leaves), settings
+        if devices.on_accelerator():
+            advance = partial(_compiled, *shapes, _advance_without_waits, plan.steps_a_call)
+        else:
+            advance = partial(_compiled, *shapes, _advance if plan.loops else _step)
+        return [advance, partial(_compiled, *shapes, _look)]
 
     def _train_block(
-        self, programs: list[Callable], given: Given, rows: slice, lanes: int, stops: list[int]
-    ) -> Iterator[int]:
-        (advance, look), run, records = programs, self.setup.run, self.setup.plan.records.tolist()
-        count, opens, begin = rows.stop - rows.start, run.steps - run.window, self.done
+        self, programs: list[Callable], given: Given, rows: slice, lanes: int, begin: int
+    ) -> Iterator[tuple[int, Callable[[], None]]]:
+        (advance, look), run, plan = programs, self.setup.run, self.setup.plan
+        count, opens, records = (
+            rows.stop - rows.start,
+            run.steps - run.window,
+            plan.records.tolist(),
+        )
         own = np.minimum(np.arange(rows.start, rows.start + lanes), rows.stop - 1)  # spares repeat
         numbers = devices.scatter(own.astype(np.uint32), _SPLIT)
         state, anchor, total, before = jax.tree.map(
@@ -102,22 +103,24 @@ class Training:
             for history, values in zip(self.seen, seen, strict=True):
                 history[rows, records.index(step)] = values[:count]
 
+        def copy_to_host() -> None:
+            reached = jax.tree.leaves(devices.gather(Kept(state, anchor, total, before)))
+            for kept, leaf in zip(jax.tree.leaves(self.kept), reached, strict=True):
+                kept[rows] = leaf[:count]
+
         if begin == 0:
             record(0)
-        for stop in stops:
+        for stop in plan.stops[plan.stops > begin].tolist():
             anchor = state.weights if begin == opens else anchor
             before = state.weights if begin == records[-2] else before
-            for first in [begin] if self.setup.plan.loops else range(begin, stop):
+            for first in [begin] if plan.loops else range(begin, stop):
                 clock = np.array([first, stop, opens], np.int32)
                 moved = advance(given, state, anchor, total, numbers, clock)
                 state, total = jax.block_until_ready(moved)
             if stop in records:
                 record(stop)
-            yield stop - begin
             begin = stop
-        ended = jax.tree.leaves(devices.gather(Kept(state, anchor, total, before)))
-        for kept, leaf in zip(jax.tree.leaves(self.kept), ended, strict=True):
-            kept[rows] = leaf[:count]
+            yield stop, copy_to_host
 
     def _shapes(self, given: Given, lanes: int, mesh: Mesh) -> tuple:
         def like(leaf: Any, split: PartitionSpec = _SPLIT) -> jax.ShapeDtypeStruct:
@@ -127,10 +130,6 @@ class Training:
         own = jax.tree.map(like, (*self.kept[:3], np.zeros(1, np.uint32)))
         shared, clock = jax.tree.map(partial(like, split=_WHOLE), (given, np.zeros(3, np.int32)))
         return shared, *own, clock
-
-    def _arrays(self) -> Snapshot:
-        leaves = jax.tree.leaves((self.kept, self.seen))
-        return {f"kept{i}": leaf for i, leaf in enumerate(leaves)}
 
 
 @partial(jax.jit, static_argnums=(0, 1))
@@ -151,15 +150,21 @@ def _on_every_device(given: Given) -> Given:
 
 @lru_cache(maxsize=32)
 def _compiled(
-    dynamics: Dynamics, mesh: Mesh, x64: bool, structure: Any, leaves: tuple, function: Callable
+    dynamics: Dynamics,
+    mesh: Mesh,
+    x64: bool,
+    structure: Any,
+    leaves: tuple,
+    options: tuple,
+    function: Callable,
+    *static: int,
 ) -> Callable:
     shapes = structure.unflatten(leaves)[: 2 if function is _look else None]
     splits = (_WHOLE, _SPLIT, _SPLIT, _SPLIT, _SPLIT, _WHOLE)[: len(shapes)]
-    on_each = jax.shard_map(
-        partial(function, dynamics), mesh=mesh, in_specs=splits, out_specs=_SPLIT, check_vma=False
-    )
+    own = partial(function, dynamics, *static)
+    on_each = jax.shard_map(own, mesh=mesh, in_specs=splits, out_specs=_SPLIT, check_vma=False)
     with devices.own_settings(x64):
-        return jax.jit(on_each).lower(*shapes).compile(dict[str, Any](WIDEST_VECTORS))
+        return jax.jit(on_each).lower(*shapes).compile(dict(options))
 
 
 def _advance(
@@ -179,6 +184,27 @@ def _advance(
     return lax.fori_loop(clock[0], clock[1], take_step, (state, total))
 
 
+def _advance_without_waits(
+    dynamics: Dynamics,
+    length: int,
+    given: Given,
+    state: State,
+    anchor: Any,
+    total: Any,
+    rows: Array,
+    clock: Array,
+) -> tuple[State, Any]:
+    """`_advance` for an accelerator, which would wait for the host to test a loop's bound. This
+    loop has a fixed `length`, and throws away any steps past the end."""
+
+    def take_step(place: Array, carry: tuple[State, Any]) -> tuple[State, Any]:
+        number = clock[0] + jnp.int32(place)
+        moved = _step(dynamics, given, carry[0], anchor, carry[1], rows, (number, *clock[1:]))
+        return jax.tree.map(partial(jnp.where, number < clock[1]), moved, carry)
+
+    return lax.fori_loop(0, length, take_step, (state, total))
+
+
 def _step(
     dynamics: Dynamics, given: Given, state: State, anchor: Any, total: Any, rows: Array, clock: Any
 ) -> tuple[State, Any]:
@@ -188,6 +214,8 @@ def _step(
     def added(total: Any) -> Any:
         return jax.tree.map(lambda sum_, w, a: sum_ + (w - a), total, state.weights, anchor)
 
+    if devices.on_accelerator():  # which would wait for the host at a branch
+        return state, jax.tree.map(partial(jnp.where, number >= window_opens), added(total), total)
     return state, lax.cond(number >= window_opens, added, lambda total: total, total)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import xarray as xr
 from scipy import stats
 
-from relutail import checks, devices, jobs
+from relutail import checks, devices, jobs, pacing
 from relutail.adapters.model import Model
 from relutail.checks import InputError
 from relutail.curvature.edge import SLOW
@@ -142,12 +142,24 @@ class StudyJob(jobs.Job):
             if resumed and wanted:
                 trainer.restore(context.read(_CHECKPOINT), run, wanted[0])
             advance = self._counter(len(wanted), context.report)
+            checkpoints = pacing.Timer()
+
+            def checkpoint() -> None:
+                worth_keeping = context.saving and trainer.step > 0
+                context.changed({_CHECKPOINT: trainer.checkpoint(run)} if worth_keeping else {})
+
+            def trained(examples: float) -> None:
+                checkpoints.run_if_due(checkpoint)
+                advance(examples)
+
             for step in wanted:
+                if (diverged_at := trainer.train_until(step, trained)) is not None:
+                    self._result = result = result.assign_attrs(diverged_at=diverged_at)
+                    break
                 self._result = result = self._extend(result, step, advance)
                 if "diverged_at" in result.attrs:
                     break
-                worth_keeping = context.saving and step > 0
-                context.changed({_CHECKPOINT: trainer.checkpoint(run)} if worth_keeping else {})
+                checkpoints.run(checkpoint)
         return result
 
     def to_save(self) -> xr.Dataset | None:
@@ -165,8 +177,6 @@ class StudyJob(jobs.Job):
         )
 
     def _extend(self, result: xr.Dataset, step: int, advance: Advance) -> xr.Dataset:
-        if (diverged_at := self._trainer.train_until(step, advance)) is not None:
-            return result.assign_attrs(diverged_at=diverged_at)
         loss, accuracy = self._trainer.evaluate()
         if self._trainer.has_diverged(loss):
             return result.assign_attrs(diverged_at=step)

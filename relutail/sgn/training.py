@@ -22,12 +22,9 @@ from relutail.sgn.networks import Network, initialise
 from relutail.sgn.streams import Streams
 
 _DIVERGED_LOSS = 1e6
-_STEPS_BETWEEN_WAITS = 20
 # An accelerator's call. Its spare steps cost as much as live ones, so large batches get fewer.
 _MOST_STEPS_A_CALL, _MOST_EXAMPLES_A_CALL = 50, 2**14
 _EVALUATED_AT_ONCE = 250
-# Else a GPU may add in another order each time, and a resumed run would drift from an unbroken one.
-_REPEATABLE = {"xla_gpu_deterministic_ops": True}
 
 
 class _State(NamedTuple):
@@ -80,9 +77,9 @@ class Trainer:
         # A CPU takes one step a call, since XLA runs convolutions slowly inside a loop there.
         self._scanned = devices.on_accelerator()
         update = functools.partial(_updates if self._scanned else _update, network, optimizer)
-        self._update = jax.jit(update, compiler_options=_REPEATABLE)
+        self._update = jax.jit(update, compiler_options=devices.REPEATABLE_SUMS)
         a_call = max(1, min(_MOST_STEPS_A_CALL, _MOST_EXAMPLES_A_CALL // b))
-        self._between_waits = a_call if self._scanned else _STEPS_BETWEEN_WAITS
+        self._steps_a_call = a_call if self._scanned else 1
 
     def model(self, training_mode: bool) -> JaxModel:
         """The loss as it stands, with BatchNorm on each batch's statistics or on running ones."""
@@ -90,9 +87,12 @@ class Trainer:
         return JaxModel(Problem(loss, self._state.params, self._data))
 
     def train_until(self, last: int, advance: Advance) -> int | None:
-        """Take steps up to number `last`. Gives the step at which the loss diverged, if it did."""
+        """Take steps up to number `last`. Gives the step at which the loss diverged, if it did.
+
+        `advance` is called between steps, and may take a checkpoint.
+        """
         while self.step < last:
-            steps = range(self.step, min(last, self.step + self._between_waits))
+            steps = range(self.step, min(last, self.step + self._steps_a_call))
             losses = self._take(steps)
             self.step = steps.stop
             for step, loss in zip(steps, losses, strict=True):
@@ -102,18 +102,15 @@ class Trainer:
         return None
 
     def _take(self, steps: range) -> Sequence[float]:
-        """Take these steps, and wait once for their losses."""
+        """Take one call's steps, and give their losses."""
         if self._scanned:
-            chosen = np.zeros((self._between_waits, self._b), np.int32)
+            chosen = np.zeros((self._steps_a_call, self._b), np.int32)
             chosen[: len(steps)] = [self._minibatch(step) for step in steps]
             live = np.arange(len(chosen)) < len(steps)
             self._state, losses = self._update(self._state, self._data, chosen, live)
             return jax.device_get(losses)[: len(steps)]
-        losses = []
-        for step in steps:
-            self._state, loss = self._update(self._state, self._data, self._minibatch(step))
-            losses.append(loss)
-        return jax.device_get(losses)
+        self._state, loss = self._update(self._state, self._data, self._minibatch(steps[0]))
+        return [float(loss)]
 
     def _minibatch(self, step: int) -> np.ndarray:
         rng = Streams(self._seed, step).stream("training")
@@ -166,7 +163,8 @@ def _forward(
     inputs, labels = batch
     variables = {"params": params, "batch_stats": statistics}
     logits, after = network.apply(variables, inputs, training, mutable="batch_stats")
-    losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
+    # Indexing by the labels has a scatter for its gradient, which some GPU compilers make a loop.
+    losses = optax.softmax_cross_entropy(logits, jax.nn.one_hot(labels, logits.shape[-1]))
     return losses, logits, after["batch_stats"]
 
 

@@ -7,7 +7,8 @@ import pytest
 import xarray as xr
 
 import relutail
-from relutail.model import simulate, simulation_job
+from experiments.compile_for_card import as_on_an_accelerator
+from relutail.model import simulate
 from relutail.results import style, views
 
 pytestmark = [
@@ -47,8 +48,7 @@ def folder(tmp_path_factory):
     ids=["plain", "far"],
 )
 def test_a_stopped_run_carries_on_to_the_same_numbers(more, tmp_path, monkeypatch):
-    monkeypatch.setattr(simulation_job, "_SECONDS_BETWEEN_CHECKPOINTS", 0)
-    monkeypatch.setattr(simulation_job, "_WORK_FOR_EACH_CHECKPOINT", 0)
+    monkeypatch.setattr("relutail.pacing.Timer.is_due", lambda _: True)
     run, whole, rest = RUN | more | {"samples": True}, [], []
     straight = simulate(**run, progress=lambda *told: whole.append(told))
     with pytest.raises(KeyboardInterrupt):
@@ -61,6 +61,16 @@ def test_a_stopped_run_carries_on_to_the_same_numbers(more, tmp_path, monkeypatc
     )
     assert len(rest) < 0.8 * len(whole) and rest[-1][0] == rest[-1][1]
     assert not list(tmp_path.glob("checkpoint*"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("more", [{}, {"optimizer": "adam", "steps": 163}], ids=str)
+def test_an_accelerators_calls_of_fixed_length_take_the_same_steps(more):
+    here = simulate(**RUN | more, samples=True)
+    with as_on_an_accelerator():
+        there = simulate(**RUN | more, samples=True)
+    for name in "average", "last":
+        np.testing.assert_allclose(there[name], here[name], atol=1e-5)
 
 
 def test_a_finished_run_is_read_and_not_repeated(folder):
