@@ -15,18 +15,18 @@ _SMALL_BYTES = 2**26  # not worth reading the limits for
 
 def check_host_memory(needed: int, what: str, remedy: str) -> None:
     if needed > _SMALL_BYTES:
-        _check(needed, *min(_host_limits()), what, remedy)
+        check_memory_limit(needed, *min(_host_limits()), what, remedy)
 
 
 def check_device_memory(needed: int, what: str, remedy: str) -> None:
     """Against an accelerator's memory, or the host's where that is the device."""
     if limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
-        _check(needed, limit, "JAX's share of the accelerator is", what, remedy)
+        check_memory_limit(needed, limit, "JAX's share of the accelerator is", what, remedy)
     else:
         check_host_memory(needed, what, remedy)
 
 
-def _check(needed: int, limit: int, whose: str, what: str, remedy: str) -> None:
+def check_memory_limit(needed: int, limit: int, whose: str, what: str, remedy: str) -> None:
     if needed > limit:
         raise InputError(
             f"{what} needs about {needed / 1e9:,.1f} GB of memory, and {whose} "

@@ -11,6 +11,7 @@ import numpy as np
 
 from relutail.adapters.jax_model import JaxModel, Problem, example_keys
 from relutail.adapters.products import Derivatives, Products, chunks, even_size
+from relutail.memory import check_device_memory
 
 _SMALL_BATCH = 32
 
@@ -44,6 +45,9 @@ class JaxProducts(Products):
 
     def each(self, rows: np.ndarray, vector: jax.Array) -> jax.Array:
         return self._run(_each, rows, vector)
+
+    def check_room(self, needed: int, what: str, remedy: str) -> None:
+        check_device_memory(needed, what, remedy)
 
     def put(self, array: np.ndarray) -> jax.Array:
         return jax.device_put(np.asarray(array, self.dtype))

@@ -9,6 +9,9 @@ import numpy as np
 
 from relutail.checks import InputError
 
+ANY_NUMBER = 2**31  # of examples at a time
+FEWEST_CHECKED = 4  # examples, below which a sum could pass for a mean
+
 
 class Randomness(NamedTuple):
     """What one batch's loss draws."""
@@ -31,10 +34,15 @@ class Model:
     epsilon: float  # of the coarsest floats that the loss computes in
     batch_norm_remedy: str | None = None  # given if BatchNorm is known to be in training mode
     notes: Sequence[str] = ()
+    most_rows: int = ANY_NUMBER  # to take at once, wherever the number is ours to choose
 
     @property
     def size(self) -> int:
         return sum(map(math.prod, self.shapes))
+
+    def batch_size(self, wanted: int) -> int:
+        """For a batch that the loss is checked on: `wanted`, or fewer if memory is short."""
+        return min(wanted, max(self.most_rows, FEWEST_CHECKED))
 
     def randomness(self, rows: np.ndarray) -> Randomness:
         raise NotImplementedError

@@ -31,6 +31,8 @@ class Products:
         self._batch_rows = int(np.clip(room // activations, 8, 2**14))
         fewest = np.clip(room // activations, 1, _FEWEST_ROWS)
         self._each_rows = int(np.clip(room // (activations + 4 * self.size), fewest, 2**13))
+        self._batch_rows = min(self._batch_rows, model.most_rows)
+        self._each_rows = min(self._each_rows, model.most_rows)
 
     def weights(self) -> np.ndarray:
         raise NotImplementedError
@@ -43,6 +45,10 @@ class Products:
 
     def each(self, rows: np.ndarray, vector: Any) -> Any:
         """Each row's Hessian times `vector`, on the device: (rows, size). Give one of `chunks`."""
+        raise NotImplementedError
+
+    def check_room(self, needed: int, what: str, remedy: str) -> None:
+        """Refuse now if so many more bytes would not fit on the model's device."""
         raise NotImplementedError
 
     def put(self, array: np.ndarray) -> Any:

@@ -9,13 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from relutail.adapters import torch_state
+from relutail.adapters import torch_backends, torch_state
 from relutail.adapters.data import failed_on_a_batch
 from relutail.adapters.model import Model, Randomness, not_a_mean_loss
 from relutail.adapters.torch_data import Examples
 from relutail.checks import InputError
-
-_TF32 = 2.0**-10  # which cuDNN rounds to by default
 
 
 class _WithLoss(torch.nn.Module):
@@ -59,7 +57,7 @@ class TorchModel(Model):
                 "detach() or no_grad()."
             )
         self.shapes = [tuple(leaf.shape) for leaf in self.leaves]
-        self.epsilon = max(watch.epsilon, _TF32 * (self.device.type == "cuda"))
+        self.epsilon = watch.epsilon
         norms = (
             m for m in module.modules() if isinstance(m, torch.nn.modules.batchnorm._BatchNorm)
         )
@@ -78,6 +76,8 @@ class TorchModel(Model):
         floats = next(p.dtype for p in module.parameters() if p.requires_grad)
         with (
             torch_state.generators_kept(device),
+            torch_backends.full_float32(),
+            torch_backends.twice_differentiable(module),
             torch.inference_mode(False),
             torch.enable_grad(),
             ExitStack() as stack,

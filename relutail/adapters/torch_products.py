@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from relutail.adapters.out_of_memory import shortage_behind
 from relutail.adapters.products import Derivatives, Products, even_size
 from relutail.adapters.torch_model import TorchModel
+from relutail.memory import check_memory_limit
 
 _KEPT_GRAPH_BYTES = 2**28  # of activations; the gradient's graph holds about three times as much
 
@@ -19,7 +21,9 @@ class TorchProducts(Products):
         super().__init__(model, seed, model.device.type == "cpu")
         self._torch, self._weights = model, model.flat(model.leaves)
         self.dtype = self._weights.dtype
-        self._most_kept_rows = _KEPT_GRAPH_BYTES // max(model.example_bytes() + 1, 64)
+        self._most_kept_rows = min(
+            _KEPT_GRAPH_BYTES // max(model.example_bytes() + 1, 64), model.most_rows
+        )
         self._kept: tuple[bytes, list[Any]] = b"", []
         self._vectorised = True
 
@@ -45,13 +49,22 @@ class TorchProducts(Products):
         if self._vectorised:
             try:
                 return self._together(rows, tangent).to(vector.dtype)
-            except RuntimeError:  # `torch.func` does not take every layer, nor a branch on data
+            except RuntimeError as error:  # `torch.func` takes only some layers, and no branch
+                if shortage_behind(error):
+                    raise
                 self._vectorised = False
         products = []
         for row in rows[:, None]:
             _, leaves, slope = self._graph(row, None)
             products.append(torch.cat([p.ravel() for p in _pull_back(slope, leaves, tangent)]))
         return torch.stack(products).to(vector.dtype)
+
+    def check_room(self, needed: int, what: str, remedy: str) -> None:
+        if (device := self._torch.device).type == "cuda":
+            # What PyTorch has taken from the card and is not using is free for us too.
+            idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+            free = torch.cuda.mem_get_info(device)[0] + idle
+            check_memory_limit(needed, free, f"what is free on {device} is", what, remedy)
 
     def put(self, array: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(np.array(array, self.dtype)).to(self._torch.device)

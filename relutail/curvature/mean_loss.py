@@ -10,6 +10,7 @@ from relutail.adapters.products import Products, chunks
 from relutail.checks import InputError
 
 TRIAL_BATCH = 32
+_FEWEST_WITH_DROPOUT = 8  # examples, below which the masks' noise would hide a sum
 _NO_DROPOUT = "Turn it off, as model.eval() does."
 _MIXES = (
     "The loss is not a mean over examples: a batch's curvature differs from the mean of its "
@@ -26,9 +27,9 @@ def draws_at_random(model: Model) -> bool:
             "BatchNorm is in training mode, so a batch's curvature is not the mean of its "
             f"examples': {model.batch_norm_remedy}."
         )
+    b = model.batch_size(TRIAL_BATCH)
     half, whole = (
-        model.randomness(np.arange(size, dtype=np.int32) % model.examples)
-        for size in (TRIAL_BATCH // 2, TRIAL_BATCH)
+        model.randomness(np.arange(size, dtype=np.int32) % model.examples) for size in (b // 2, b)
     )
     if whole.fixed or whole.outside:
         raise InputError(
@@ -46,29 +47,30 @@ def draws_at_random(model: Model) -> bool:
 def check_mean(products: Products, random: bool, rng: np.random.Generator) -> None:
     """On random batches that between them hold every example."""
     model = products.model
+    b = max(model.batch_size(TRIAL_BATCH), _FEWEST_WITH_DROPOUT * random)
     vector = rng.standard_normal(model.size).astype(products.dtype)
-    first, second = rng.integers(model.examples, size=(2, TRIAL_BATCH), dtype=np.int32)
+    first, second = rng.integers(model.examples, size=(2, b), dtype=np.int32)
     tolerance = 0.003 + 8 * model.epsilon
 
     def together(rows: np.ndarray) -> np.ndarray:
         return model.hessian_products(rows, vector[None], 0)[0].astype(float)
 
     def apart(rows: np.ndarray) -> np.ndarray:
-        size = min(products.chunk_size(model.examples), TRIAL_BATCH)
+        size = min(products.chunk_size(model.examples), b)
         return np.asarray(sum(products.sums(rows, products.put(vector), size)), float) / len(rows)
 
     def both_ways(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         if not random:
             return together(rows), apart(rows)
         # Masks go by position, so swapping halves between two batches keeps the sum.
-        swap = np.arange(TRIAL_BATCH) % 2 == 0
+        swap = np.arange(b) % 2 == 0
         swapped = np.where(swap, rows, second), np.where(swap, second, rows)
         return together(rows) + together(second), together(swapped[0]) + together(swapped[1])
 
     def fits_everywhere() -> bool:
         order = np.random.default_rng(0).permutation(model.examples).astype(np.int32)
-        pairs = (both_ways(rows) for rows, _ in chunks(order, TRIAL_BATCH))
-        error, size = np.transpose([(np.linalg.norm(a - b), np.linalg.norm(a)) for a, b in pairs])
+        pairs = (both_ways(rows) for rows, _ in chunks(order, b))
+        error, size = np.transpose([(np.linalg.norm(u - v), np.linalg.norm(u)) for u, v in pairs])
         # Looser than the first batch's, since among so many, round-off flips a few ReLUs.
         usual = np.sqrt(np.mean(size**2))
         return not (
@@ -79,11 +81,11 @@ def check_mean(products: Products, random: bool, rng: np.random.Generator) -> No
     try:
         one, other = both_ways(first)
         if random:
-            fresh = first + model.examples * np.arange(TRIAL_BATCH, dtype=np.int32)
+            fresh = first + model.examples * np.arange(b, dtype=np.int32)
             ratio = np.linalg.norm(together(first)) / (np.linalg.norm(apart(fresh)) or np.inf)
-            is_sum = ratio > TRIAL_BATCH / 4
+            is_sum = ratio > b / 4
         else:
-            is_sum = other.any() and _close(one, TRIAL_BATCH * other, tolerance)
+            is_sum = other.any() and _close(one, b * other, tolerance)
         mixes = np.isfinite(one).all() and not (_close(one, other, tolerance) and fits_everywhere())
     except InputError:
         raise

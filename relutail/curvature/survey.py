@@ -24,6 +24,7 @@ FEWEST_DIRECTIONS, MOST_DIRECTIONS = 8, 1024
 _WORK = 2**33  # examples × parameters × directions, by default
 _TABLE = 2**27  # examples × directions², by default
 _DRAWS = 2048  # with dropout, examples are repeated with other masks up to this many
+_WORKING_VECTORS = 4  # that one Hessian-vector product holds at the least
 _STRONGLY_NEGATIVE = 0.05  # of the sharpness
 _LARGEST_STEP = 1e9  # lr × sharpness
 
@@ -74,8 +75,8 @@ def survey(
     """An edge for each batch size and, within that, for each step size."""
     rng, random = np.random.default_rng(seed), mean_loss.draws_at_random(model)
     rows, notes = _rows(model, random, effort, rng)
-    most, probes = _room(model.size, len(rows), effort.directions)
     products = products_of(model, seed)
+    most, probes = _room(products, len(rows), effort.directions)
     if effort.thorough:
         mean_loss.check_mean(products, random, rng)
     spectrum = sharpness.spectrum(products, rows, rng)
@@ -151,17 +152,22 @@ def _rows(
     ]
 
 
-def _room(size: int, examples: int, asked: int | None) -> tuple[int, int]:
+def _room(products: Products, examples: int, asked: int | None) -> tuple[int, int]:
     """How many directions and probes there may be."""
+    size = products.size
     usual = min(max(_WORK // (examples * size), 32), math.isqrt(_TABLE // examples), 512)
     most = min(asked or usual, max(size, FEWEST_DIRECTIONS))
     probes = 0 if subspace.takes_all(size, most) else int(np.clip(most // 4, 8, 64))
     vectors = max(5 * (most + probes), sharpness.MOST_LANCZOS_STEPS)
+    what = f"The curvature of {size:,} parameters and {examples:,} examples in {most} directions"
     check_host_memory(
         4 * vectors * size + 12 * examples * (most + probes) ** 2,
-        f"The curvature of {size:,} parameters and {examples:,} examples in {most} directions",
+        what,
         "Lower directions, give fewer examples, or freeze some layers.",
     )
+    # The model's device holds the directions and the probes too.
+    on_device = np.dtype(products.dtype).itemsize * (most + probes + _WORKING_VECTORS) * size
+    products.check_room(on_device, what, "Lower directions, or freeze some layers.")
     return most, probes
 
 

@@ -8,6 +8,7 @@ import xarray as xr
 
 from relutail import checks, devices
 from relutail.adapters.choose import adapted
+from relutail.adapters.out_of_memory import in_pieces_that_fit
 from relutail.checks import InputError
 from relutail.curvature import survey
 from relutail.curvature.edge import Edge
@@ -94,18 +95,22 @@ def predict(
         directions = checks.whole("directions", directions, *limits)
     seed, effort = checks.seed(seed), survey.Effort(directions)
 
-    with adapted(loss, params, data, TRIAL_BATCH, survey.MOST_EXAMPLES) as model:
-        if model.examples > survey.MOST_EXAMPLES:
-            raise InputError(
-                f"data has {model.examples:,} examples, over the limit of "
-                f"{survey.MOST_EXAMPLES:,}. Give a random part of it."
-            )
-        with shown("predict", progress) as report:
-            edges = survey.survey(model, lrs, sizes, momentum, decay, seed, effort, report)
-        device = str(getattr(model, "device", None) or devices.describe_devices())
+    def surveyed(most_rows: int) -> tuple[list[Edge], dict[str, int], str]:
+        with adapted(loss, params, data, TRIAL_BATCH, survey.MOST_EXAMPLES, most_rows) as model:
+            if model.examples > survey.MOST_EXAMPLES:
+                raise InputError(
+                    f"data has {model.examples:,} examples, over the limit of "
+                    f"{survey.MOST_EXAMPLES:,}. Give a random part of it."
+                )
+            with shown("predict", progress) as report:
+                edges = survey.survey(model, lrs, sizes, momentum, decay, seed, effort, report)
+            device = str(getattr(model, "device", None) or devices.describe_devices())
+            return edges, {"parameters": model.size, "examples": model.examples}, device
+
+    remedy = "Free some of the device's memory, lower directions, or freeze some layers."
+    edges, counts, device = in_pieces_that_fit(surveyed, remedy)
     config = {"lr": lrs, "b": sizes, "momentum": momentum, "weight_decay": decay, "seed": seed}
-    config |= {"parameters": model.size, "examples": model.examples}
-    dataset = model_predict.label(edges, config, device)
+    dataset = model_predict.label(edges, config | counts, device)
     if not any(checks.is_list(checks.plain(given)) for given in (lr, b)):
         return ModelPrediction(**vars(edges[0]), _dataset=dataset)
     views.show_in_notebooks()

@@ -146,6 +146,7 @@ class Tabulator:
     def _cover(self) -> Batches:
         """Random batches of one size, which between them hold every example."""
         n, fitting = self._model.examples, _BATCH_BYTES // max(1, self._model.example_bytes())
+        fitting = self._model.batch_size(fitting)
         size = max(2, even_share(n, max(2, min(max(_FEWEST, n // 16), _MOST, fitting))))
         order = self._streams.stream("cover").permutation(n).astype(np.int32)
         rows = np.resize(order, (math.ceil(n / size), size))

@@ -1,6 +1,7 @@
 """`probe` and `from_gradients`: the gradient noise of the user's own model."""
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from relutail import progress as display
 from relutail.adapters.choose import adapted
 from relutail.adapters.jax_model import JaxModel
 from relutail.adapters.model import Model
+from relutail.adapters.out_of_memory import in_pieces_that_fit, shortage_behind
 from relutail.options import Progress
 from relutail.sgn import causes
 from relutail.sgn.gradients import Collector, counter
@@ -62,36 +64,17 @@ def probe(
     protocol = Protocol.checked("b", b, minibatches, directions, method, by_layer)
     streams, per_example = Streams(checks.seed(seed)), protocol.method == "per-example"
     size = _TRIED_ON if per_example else min(protocol.sizes)
-    with (
-        adapted(loss, params, data, size, protocol.most_examples()) as model,
-        display.shown("probe", progress) as report,
-    ):
-        protocol.check_examples(model.examples, len(model.shapes))
-        drawn = model.randomness(np.arange(size) % model.examples)
-        sketch = protocol.sketch(model.shapes, streams)
-        work = (3 if drawn.draws else 2) * model.examples
-        work += 0 if per_example else protocol.minibatches * sum(protocol.sizes)
-        source = _source(model, sketch)
-        collector = Collector(sketch, protocol.directions, counter(work, report))
-        tabulator, table, no_table = Tabulator(source, collector, streams), None, NO_KURTOSIS
-        try:
-            table = tabulator.proven_table()
-        except causes.NotAMean as refusal:
-            if per_example:
-                raise
-            if refusal.cause == causes.ROUND_OFF:
-                no_table = f"No kurtosis: {refusal.cause}."
-        round_off = tabulator.round_off() if table else RoundOff.measured(source, streams, size)
-        notes = [*model.notes, *[causes.FIXED_DRAWS] * drawn.fixed]
-        if table and source.unvectorised:
-            notes.append(
-                f"The loss cannot be vectorised ({source.unvectorised}), so the examples were "
-                "taken one at a time, which is slower and gives the same figures."
-            )
-        noise = Noise(
-            model.paths, model.examples, table, source.checked_batches, notes, no_table, round_off
-        )
-        found = run_protocol(noise, collector, protocol, streams)
+
+    def probed(most_rows: int) -> Probe:
+        with (
+            adapted(loss, params, data, size, protocol.most_examples(), most_rows) as model,
+            display.shown("probe", progress) as report,
+        ):
+            return _probe_model(model, protocol, streams, model.batch_size(size), report)
+
+    remedy = "Free some of the device's memory, or freeze some layers"
+    whole = '; method="minibatch" takes each batch of b whole, so lower b'
+    found = in_pieces_that_fit(probed, f"{remedy}{whole * (not per_example)}.")
     return found if checks.is_list(b) else at_one_size(found)
 
 
@@ -117,8 +100,10 @@ def from_gradients(
     protocol = Protocol.checked("b", b, minibatches, directions, "per-example", by_layer)
     streams = Streams(checks.seed(seed))
     devices.start()
-    with devices.own_settings(), devices.without_mesh():
+    with devices.own_settings(), devices.without_mesh(), ExitStack() as stack:
         given = GivenGradients(gradients)
+        if given.from_torch:
+            stack.enter_context(devices.on_the_cpu())
         protocol.check_examples(given.examples, len(given.shapes))
         sketch = protocol.sketch(given.shapes, streams)
         collector = Collector(sketch, protocol.directions)
@@ -128,6 +113,39 @@ def from_gradients(
         )
         found = run_protocol(noise, collector, protocol, streams)
     return found if checks.is_list(b) else at_one_size(found)
+
+
+def _probe_model(
+    model: Model, protocol: Protocol, streams: Streams, size: int, report: Progress
+) -> Probe:
+    """`size` is that of the batch that the model was tried on."""
+    per_example = protocol.method == "per-example"
+    protocol.check_examples(model.examples, len(model.shapes))
+    drawn = model.randomness(np.arange(size) % model.examples)
+    sketch = protocol.sketch(model.shapes, streams)
+    work = (3 if drawn.draws else 2) * model.examples
+    work += 0 if per_example else protocol.minibatches * sum(protocol.sizes)
+    source = _source(model, sketch)
+    collector = Collector(sketch, protocol.directions, counter(work, report))
+    tabulator, table, no_table = Tabulator(source, collector, streams), None, NO_KURTOSIS
+    try:
+        table = tabulator.proven_table()
+    except causes.NotAMean as refusal:
+        if per_example or shortage_behind(refusal):
+            raise
+        if refusal.cause == causes.ROUND_OFF:
+            no_table = f"No kurtosis: {refusal.cause}."
+    round_off = tabulator.round_off() if table else RoundOff.measured(source, streams, size)
+    notes = [*model.notes, *[causes.FIXED_DRAWS] * drawn.fixed]
+    if table and source.unvectorised:
+        notes.append(
+            f"The loss cannot be vectorised ({source.unvectorised}), so the examples were "
+            "taken one at a time, which is slower and gives the same figures."
+        )
+    noise = Noise(
+        model.paths, model.examples, table, source.checked_batches, notes, no_table, round_off
+    )
+    return run_protocol(noise, collector, protocol, streams)
 
 
 def _source(model: Model, sketch: Sketch) -> Source:

@@ -32,6 +32,7 @@ class GivenGradients:
                 "gradients must be an examples × parameters array, or a pytree of arrays with the "
                 f"same examples first; its shapes are {', '.join(map(str, shapes[:8])) or 'none'}."
             )
+        self.from_torch = any(is_from_torch(array, "torch.Tensor") for array in self._arrays)
         self.examples = shapes[0][0]
         self.shapes = [shape[1:] for shape in shapes]
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from relutail.adapters.model import Model, cause_of
+from relutail.adapters.out_of_memory import shortage_behind
 from relutail.checks import InputError
 from relutail.sgn.sketch import Folded, Sketch
 from relutail.sgn.streams import Batches
@@ -46,12 +47,14 @@ class Source:
 
     def examples(self, rows: np.ndarray, seeds: np.ndarray) -> Iterator[Block]:
         """Each as a batch of one."""
-        size = self.piece_size()
+        size = min(self.piece_size(), self.model.most_rows)
         for start in range(0, len(rows), size):
             piece = Batches(rows[start : start + size, None], seeds[start : start + size])
             try:
                 block = None if self.unvectorised or size == 1 else self.vectorised(piece, size)
             except Exception as error:  # the user's code may fail in any way
+                if shortage_behind(error):
+                    raise
                 block, self.unvectorised = None, cause_of(error)
             yield from [block] if block else self.batches([piece])
 
