@@ -1,6 +1,5 @@
 """The command line: arguments and printing. Heavy imports wait until a command runs."""
 
-import contextlib
 import gc
 import io
 import os
@@ -9,15 +8,15 @@ import socket
 import sys
 import threading
 
-_CACHE_BYTES = 2**30
 _SECONDS_TO_SAVE = 1.5  # after Ctrl-C
 
 
 def main() -> None:
+    from relutail.cli.cache import keep_compiled_programs
     from relutail.cli.output import SPELL
 
     _exit_at_once_on_interrupt()
-    _keep_compiled_programs()
+    keep_compiled_programs()
     for stream in sys.stdout, sys.stderr:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors=SPELL)
@@ -41,20 +40,6 @@ def run(arguments: list[str]) -> None:
     except MemoryError:
         warn("Error: There was not enough memory. What was saved is intact; try a smaller run.")
         sys.exit(2)
-
-
-def _keep_compiled_programs() -> None:
-    """Turn on JAX's cache, unless the user has set it up. JAX reads these when it is imported."""
-    from platformdirs import user_cache_path
-
-    # Hosts may share a home folder, and one processor's machine code may not run on another.
-    folder = user_cache_path("relutail") / "compiled" / socket.gethostname()
-    with contextlib.suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-    if "JAX_COMPILATION_CACHE_DIR" not in os.environ and os.access(folder, os.W_OK):
-        os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
-        os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(_CACHE_BYTES))
-    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
 
 
 def _exit_at_once_on_interrupt() -> None:

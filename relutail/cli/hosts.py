@@ -32,11 +32,13 @@ def joined(
         return
     _check(slurm, *explicit)
     from relutail import devices
+    from relutail.cli.cache import write_from_every_process
 
     # Gloo prints on standard output, which belongs to the result.
     sys.stdout = open(os.dup(1), "w", encoding=sys.stdout.encoding, errors=sys.stdout.errors)  # noqa: SIM115
     os.dup2(2, 1)
     devices.join(*explicit)
+    write_from_every_process()
     try:
         yield
     except (InputError, devices.LostProcessError) as error:

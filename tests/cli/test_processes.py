@@ -43,7 +43,7 @@ PATIENCE = 120  # seconds; only a hang comes near it
 def start(tmp_path_factory):
     cache, started = tmp_path_factory.mktemp("compiled"), []
 
-    def launch(line, folder, devices=1, code=LONG_CELLS, **options):
+    def launch(line, folder, devices=1, code=LONG_CELLS, cache=cache, **options):
         settings = {
             "JAX_PLATFORMS": "cpu",
             "JAX_NUM_CPU_DEVICES": str(devices),
@@ -89,11 +89,11 @@ def assert_close(rows, expected):
         assert [row[name] for row in rows] == pytest.approx(wanted, rel=1e-3)
 
 
-def two_hosts(start, folder):
+def two_hosts(start, folder, line=SWEEP, own=({}, {})):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         where = f"--coordinator 127.0.0.1:{free.getsockname()[1]} --processes 2"
-    return [start(f"{SWEEP} {where} --process-id {i}", folder) for i in range(2)]
+    return [start(f"{line} {where} --process-id {i}", folder, **own[i]) for i in range(2)]
 
 
 @pytest.fixture(scope="module")
@@ -149,6 +149,20 @@ def test_a_lost_process_ends_the_other_and_both_carry_on(start, tmp_path, unbrok
     assert (follower.communicate(timeout=PATIENCE)[0], follower.returncode) == ("", 0)
     assert rows[0]["device"] == "2 × cpu in 2 processes"
     assert_close(rows, unbroken)
+
+
+@pytest.mark.slow
+def test_every_host_keeps_its_programs_and_joins_in_each_checkpoint(start, tmp_path):
+    line = "simulate --d 5 --task noisy --optimizer adam --replicas 33 --steps 6000 --json --out"
+    # Only the leader's clock falls due, as it might on a slower host.
+    due = "from relutail import pacing; pacing.Timer.is_due = lambda _: True\n"
+    plain = "from relutail import cli; cli.main()"
+    own = [{"cache": tmp_path / f"cache{i}", "code": due * (i == 0) + plain} for i in range(2)]
+    leader, follower = two_hosts(start, tmp_path, f"{line} run", own)
+    rows = rows_of(leader)
+    assert follower.wait(timeout=PATIENCE) == 0
+    assert all(list(one["cache"].glob("jit_advance*")) for one in own)
+    assert_close(rows, rows_of(start(f"{line} alone", tmp_path, code=plain)))
 
 
 @pytest.mark.slow
