@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from relutail.diagnosis.tail import TREND_SCORE, Tail, late_trend
+from relutail.diagnosis.tail import TREND_SCORE, Tail, late_trend, rests_at_the_teacher
 from relutail.gate.replicas import Replicas
 from relutail.notes import Note
 from relutail.theory.prediction import Prediction
@@ -39,8 +39,7 @@ def _come_back(replicas: Replicas, theory: Prediction, beyond: np.ndarray) -> bo
     """A stationary tail with α well below 1 passes any bound, so the bound cannot decide alone."""
     if theory.lyapunov is not None:
         return theory.lyapunov + 2 * (theory.lyapunov_error or 0) < 0
-    cell = replicas.cell
-    if cell.task == "realizable" and not cell.weight_decay:
+    if rests_at_the_teacher(replicas.cell):
         return False  # nothing holds the error at one scale, so there is no stationary law
     return most_returned(beyond) and late_trend(replicas, 0.5) < TREND_SCORE
 

@@ -17,7 +17,12 @@ from relutail.diagnosis.divergence import (
 )
 from relutail.diagnosis.drift import drift_remarks
 from relutail.diagnosis.far_tail import far_fields
-from relutail.diagnosis.tail import find_tail, has_settled
+from relutail.diagnosis.tail import (
+    find_tail,
+    has_settled,
+    rests_at_the_teacher,
+    without_stationary_law,
+)
 from relutail.gate.optimizers import is_ready_made
 from relutail.gate.options import Cell
 from relutail.gate.replicas import Replicas
@@ -58,6 +63,8 @@ def diagnose(replicas: Replicas) -> tuple[dict[str, Any], list[Note], dict[str, 
     if replicas.far is not None:
         fields, said = far_fields(cell, replicas.far)
         values, notes = values | fields, notes + said
+        if "alpha" in values and (known := without_stationary_law(cell)):
+            values |= known._asdict()
     if not TASKS[cell.task].has_teacher:
         notes.append(Note("The mixture has no teacher, so log10_error is null.", "absent"))
     if not TASKS[cell.task].gated and cell.algorithm != "sgd":
@@ -99,7 +106,7 @@ def _run_warnings(replicas: Replicas, curve: dict[str, np.ndarray], diverged: in
             warnings.append("The run has not converged: its risk is still falling. Raise steps.")
     elif TASKS[cell.task].noisy:
         pass  # `find_tail` tests it for stationarity
-    elif cell.weight_decay:  # which keeps the error from 0
+    elif not rests_at_the_teacher(cell):
         if not has_settled(replicas):
             warnings.append("The run has not converged: its error is still moving. Raise steps.")
     elif curve["log10_error"][-1] > curve["log10_error"][0] - 2:

@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from relutail.gate.inputs import input_law
+from relutail.gate.options import Cell
 from relutail.gate.replicas import Replicas
-from relutail.gate.tasks import TASKS
+from relutail.gate.tasks import RULES, TASKS
 from relutail.tails import Log, estimate
 from relutail.tails.dependent import Rung, hill_ladder, trend_score
 from relutail.tails.fit import Z95
@@ -32,6 +34,11 @@ class Tail(NamedTuple):
 
 TOO_FEW = Tail("inconclusive", "There are too few replicas or steps to measure a tail.")
 _TOO_NEAR = Tail("inconclusive", "The late iterates do not reach far enough to tell.")
+_STILL_MOVING = Tail(
+    "inconclusive",
+    "Without label noise or weight decay the error has not settled at one size, so these steps "
+    "show no stationary law. Under an optimizer, one may come later.",
+)
 CLIPPED = Tail(
     "no-power-law",
     "Clipping bounds the gradient, so there is no power tail: whatever looks like one ends where "
@@ -47,21 +54,48 @@ def find_tail(replicas: Replicas, theory: Prediction) -> tuple[Tail, list[str]]:
         return _stationary(replicas, log_norm, theory)
     if cell.clip is not None:
         return CLIPPED, []
+    if known := without_stationary_law(cell):
+        return known, []
+    if rests_at_the_teacher(cell) and not has_settled(replicas):
+        return _STILL_MOVING, []
     tail = _of_last_iterates(log_norm)
     if tail.verdict != "power-law" or cell.task != "realizable":
         return tail, []
-    if cell.weight_decay and has_settled(replicas):
+    if not rests_at_the_teacher(cell) and has_settled(replicas):
         return tail, []
-    why = (
-        "they are not known to have reached a stationary law, and the figure may"
-        if cell.weight_decay or cell.uses_optax
-        else "without label noise they have no stationary law, and the figure would"
-    )
     reason = (
-        f"The last errors are spread widely enough to pass for a power law, but {why} change with "
-        "the steps."
+        "The last errors are spread widely enough to pass for a power law, but they are not known "
+        "to have reached a stationary law, and the figure may change with the steps."
     )
     return Tail("inconclusive", reason), []
+
+
+def rests_at_the_teacher(cell: Cell) -> bool:
+    """Whether every batch's gradient is 0 at w*, so that nothing holds the error away from 0.
+
+    Below θ = 0, `linear-update` also takes the examples that the teacher's gate shuts out, and
+    their residuals act as noise.
+    """
+    takes_zero_labels = RULES[cell.algorithm].gate == "label" and cell.theta < 0
+    return cell.task == "realizable" and not cell.weight_decay and not takes_zero_labels
+
+
+def without_stationary_law(cell: Cell) -> Tail | None:
+    """The verdict where the recursion itself rules a stationary law out, whatever the sample.
+
+    Such a step only multiplies the error at random. A clip or an optimiser may instead hold it at
+    some size, as Adam's steps do not shrink with the gradient.
+    """
+    if not rests_at_the_teacher(cell) or cell.clip is not None or cell.uses_optax:
+        return None
+    reason = (
+        "Without label noise or weight decay the error never settles at one size, so it has no "
+        "stationary law, and no stationary tail."
+    )
+    law = input_law(cell.inputs)
+    if law.fourth_moment is not None and law.tail_index == math.inf:
+        return Tail("no-power-law", reason)
+    return Tail("inconclusive", f"{reason} Heavy-tailed inputs may give each step's error a tail.")
 
 
 def judged_errors(replicas: Replicas) -> np.ndarray:

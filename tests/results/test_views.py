@@ -38,10 +38,12 @@ def band(ax):
 def test_a_panel_draws_its_own_field(seeds, field):
     one = seeds.sel(seed=1)
     ax, lines = drawn(one, field)
-    for algorithm in BOTH:
-        assert lines[algorithm].get_xdata().tolist() == [3, 9, 27]
+    for algorithm, label in zip(
+        BOTH, ("sgd", "linear-update\n(the paper's Algorithm 1)"), strict=True
+    ):
+        assert lines[label].get_xdata().tolist() == [3, 9, 27]
         expected = one[field].sel(algorithm=algorithm).values.ravel()
-        np.testing.assert_array_equal(lines[algorithm].get_ydata(), expected)
+        np.testing.assert_array_equal(lines[label].get_ydata(), expected)
     if field == "alpha":
         ends = [one[name].values[0].ravel() for name in ("alpha_low", "alpha_high")]
         np.testing.assert_array_equal(band(ax), ends)

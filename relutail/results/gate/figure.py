@@ -10,7 +10,13 @@ import xarray as xr
 
 from relutail.results.gate import survival
 from relutail.results.gate.cells import Record, axes_of, options, records_of
-from relutail.results.gate.summary import has_a_tail_to_measure, task_and_size, value_text, varying
+from relutail.results.gate.summary import (
+    algorithm_text,
+    has_a_tail_to_measure,
+    task_and_size,
+    value_text,
+    varying,
+)
 from relutail.results.kind import Drawing
 from relutail.results.style import GREY, is_ours, log_axis, shades
 
@@ -257,8 +263,10 @@ def one_cell(ax: "Axes", record: Record) -> None:
 
 
 def _label(name: str, value: Any) -> str:
+    if name == "algorithm":
+        return algorithm_text(value).replace(" (", "\n(")  # on two lines, to suit a legend
     text = f"{value:g}" if isinstance(value, float) else value_text(value)
-    return text if name == "algorithm" else f"{_SYMBOLS.get(name, name)} = {text}"
+    return f"{_SYMBOLS.get(name, name)} = {text}"
 
 
 def _setting(name: str, record: Record) -> str:

@@ -24,6 +24,10 @@ def value_text(value: object) -> str:
     return f"{value:.10g}" if isinstance(value, float) else "none" if value is None else str(value)
 
 
+def algorithm_text(name: object) -> str:
+    return f"{name} (the paper's Algorithm 1)" if name == "linear-update" else value_text(name)
+
+
 def task_and_size(shared: Row) -> tuple[str, str]:
     """What all the cells share of these, in words."""
     task = f"Task {shared['task']}" if "task" in shared else "Several tasks"
@@ -48,9 +52,9 @@ def summary(result: xr.Dataset) -> Summary:
     tables: dict[str, list[Record]] = {}
     for record in records:
         named = (f"{name} = {value_text(record.settings.get(name))}" for name in others)
-        tables.setdefault(", ".join([str(record.settings.get("algorithm")), *named]), []).append(
-            record
-        )
+        tables.setdefault(
+            ", ".join([algorithm_text(record.settings.get("algorithm")), *named]), []
+        ).append(record)
     for heading, members in tables.items():
         noisy = any(map(has_a_tail_to_measure, members))
         parts += ["", heading]
@@ -72,9 +76,19 @@ def summary(result: xr.Dataset) -> Summary:
                 f"Regression risk {row['regression_risk']:.4g}, ‖w‖ {row['weight_norm']:.4g}."
             )
         parts.append(row["reason"])
+    else:
+        parts += _shared_reasons(records)
     if "unfinished" in result.attrs:
         parts.append("Unfinished: the same command carries on.")
     return [*parts, *notes.lines()]
+
+
+def _shared_reasons(records: Sequence[Record]) -> list[str]:
+    """Of each verdict that all its rows have for the same reason."""
+    reasons: dict[str, set[str]] = {}
+    for record in records:
+        reasons.setdefault(record.values["verdict"], set()).add(record.values["reason"])
+    return [f"{verdict}: {why.pop()}" for verdict, why in reasons.items() if len(why) == 1]
 
 
 def _paper_columns(record: Record) -> dict[str, str]:
