@@ -1,4 +1,4 @@
-"""One short trial of an NVIDIA card; or, with no card, counts of what the sweeps would ask of one.
+"""One short trial of an NVIDIA card; or, with no card, counts of what would be asked of one.
 
 python -m experiments.accelerator                       # on a CPU, a scaled-down rehearsal
 python -m experiments.accelerator --compile-for h100    # or t4; prints JSON
@@ -18,9 +18,10 @@ from contextlib import suppress
 import jax
 import psutil
 
-from experiments.compile_for_card import CARDS, TARGETS, MissingCompilerError, count_sweeps
+from experiments.compile_for_card import CARDS, WORK, MissingCompilerError, count_work
 from experiments.trial_numbers import same_numbers
 from experiments.trial_times import million_replicas, network_probe, sweeps
+from experiments.trial_torch import torch_model
 from relutail import InputError, devices
 
 # Each is told whether to scale itself down, prints its figures, and says whether it passed.
@@ -30,22 +31,23 @@ PARTS: dict[str, Part] = {
     "sweeps": sweeps,
     "million": million_replicas,
     "probe": network_probe,
+    "torch": torch_model,
 }
 _PATIENCE_SECONDS = 300  # for a part, so that one that hangs does not cost the others
 _SPAWN = multiprocessing.get_context("spawn")
 
 
-def compile_for(card: str) -> int:
+def compile_for(card: str, names: list[str]) -> int:
     try:
-        counts = count_sweeps(card)
+        counts = count_work(card, names)
     except MissingCompilerError as error:
         print(error, file=sys.stderr)
         return 2
     print(json.dumps(counts, indent=2))
     missed = [
-        f"{sweep} has {found[name]:,} {name}, over the target of {most:,}."
-        for sweep, found in counts.items()
-        for name, most in TARGETS.items()
+        f"{work} has {found[name]:,} {name}, over the limit of {most:,}."
+        for work, found in counts.items()
+        for name, most in WORK[work].limits.items()
         if found[name] > most
     ]
     for line in missed:
@@ -106,11 +108,16 @@ def main() -> int:
     )
     parser.add_argument("--compile-for", choices=CARDS, help="count launches, with no card")
     parser.add_argument("--small", action="store_true", help="scale down, and judge no time")
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, help="parts to run")
+    parser.add_argument(
+        "--only", nargs="+", choices=[*PARTS, *WORK], help="parts to run or to count"
+    )
     options = parser.parse_args()
+    known = WORK if options.compile_for else PARTS
+    if not set(names := options.only or list(known)) <= known.keys():
+        parser.error(f"--only takes {', '.join(known)} here")
     if options.compile_for:
-        return compile_for(options.compile_for)
-    return trial({name: PARTS[name] for name in options.only}, options.small)
+        return compile_for(options.compile_for, names)
+    return trial({name: PARTS[name] for name in names}, options.small)
 
 
 if __name__ == "__main__":

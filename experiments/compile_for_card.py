@@ -1,24 +1,39 @@
-"""Compile the sweeps for an NVIDIA card on a machine that has none, and count what they would do.
+"""Compile our programs for an NVIDIA card on a machine that has none, and count what they would do.
 
 It needs JAX's CUDA plugin and ptxas: the `compile-for-card` extra. The counts come from XLA's
 optimised programs, without autotuning, and from the runner's own plan. They are not times. They
-leave out copies between host and card, and the rare call that is repeated because a χ² draw ran
-out of attempts.
+leave out copies between host and card, a stop every few seconds for checkpoints, and the rare call
+that is repeated because a χ² draw ran out of attempts.
 """
 
+import os
 import re
+import tempfile
 from collections import Counter
-from contextlib import AbstractContextManager
-from typing import Any
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
 from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental import topologies
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from relutail import devices
+from relutail.ensemble import rounds
 from relutail.gate import blocks, plan
+from relutail.gate.far_tail import CellClimb
+from relutail.gate.options import make_cell
+from relutail.gate.replicas import InTraining
 from relutail.gate.sweeps import Sweep, paper_sweep
+from relutail.replicas.options import make_run
+from relutail.replicas.setup import set_up
+from relutail.replicas.training import Training
+from relutail.sgn.datasets import Examples
 
 CARDS = {
     "h100": {"name": "NVIDIA H100 80GB HBM3", "major": 9, "minor": 0, "cores": 132}
@@ -27,7 +42,6 @@ CARDS = {
     | {"threads": 1024, "shared": 65_536, "l2": 4 << 20, "gib": 15, "bandwidth": 320 * 10**9},
 }
 SWEEPS = {"sweep-dim": {"b": 10}, "sweep-batch": {"d": 100}}
-TARGETS = {"programs": 3, "host_stops": 100, "launches": 100_000}
 NO_AUTOTUNING = {"xla_gpu_autotune_level": "0"}  # it would need the card
 # Operations that only name or regroup buffers. Every other one is counted as a launch.
 _FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "partition-id"}
@@ -75,6 +89,7 @@ def mesh_of(card: str) -> Mesh:
         "runtime_version {major: 13} dnn_version_info {major: 9 minor: 12}"
     )
     try:
+        os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")  # nothing is going to run
         found = topologies.get_topology_desc(card, "cuda", topology="1x1x1", target_config=target)
     except NotImplementedError as error:
         raise MissingCompilerError("JAX's CUDA plugin") from error
@@ -117,29 +132,112 @@ def count_call(hlo: str) -> Counter:
     return count("ENTRY")
 
 
+def count_program(compile_with: Callable[..., Any]) -> Counter:
+    """`count_call` of what `compile_with(**options)` compiles. The program is read from XLA's
+    dump, since JAX 0.7 does not give the text of one that has no device to run on."""
+    with tempfile.TemporaryDirectory() as folder:
+        compile_with(**NO_AUTOTUNING, xla_dump_to=folder)
+        (dump,) = Path(folder).glob("*after_optimizations.txt")
+        return count_call(dump.read_text())
+
+
 def count_sweep(options: dict[str, Any], mesh: Mesh) -> dict[str, int]:
-    """Over a whole sweep. The host also stops after each call, and for the state after each leg."""
-    with as_on_an_accelerator():
-        groups = plan.groups_for(Sweep(options).cells)
-        programs = [blocks.compiled(group, mesh, **NO_AUTOTUNING) for group in groups]
-    total: Counter = Counter(programs=len(set(map(id, programs))))
-    for group, program in zip(groups, programs, strict=True):
-        cell = group.cells[0]
-        count = -(-cell.replicas // group.replicas_a_block)
-        calls = count * len(blocks.call_ends(group, 0, cell.steps))
-        total.update({key: calls * value for key, value in count_call(program.as_text()).items()})
-        total["host_stops"] += calls + count * -(-cell.steps // group.steps_a_leg)
-    return {name: total[name] for name in ("programs", "launches", "host_stops")}
+    """Over a whole sweep. The host also stops after each call, and for each block's last state."""
+    total, programs = Counter[str](), {}
+    for group in plan.groups_for(Sweep(options).cells):
+        if (key := (group.program, group.shape)) not in programs:
+            programs[key] = count_program(partial(blocks.compiled, group, mesh))
+        count = -(-group.cells[0].replicas // group.replicas_a_block)
+        calls = count * len(blocks.call_ends(group, 0))
+        total.update({name: calls * value for name, value in programs[key].items()})
+        total["host_stops"] += calls + count
+    return {"programs": len(programs)} | _figures(total)
 
 
-def count_sweeps(card: str) -> dict[str, dict[str, int]]:
+def count_far_tail(mesh: Mesh) -> dict[str, int]:
+    """One call of the weighted ensemble on the projected engine: 64 rounds of four steps."""
+    climb = CellClimb(InTraining(make_cell(task="noisy", optimizer="adam", far_tail=True)))
+    program = mock.Mock(side_effect=InterruptedError)  # only its arguments are wanted
+    with (
+        mock.patch.object(rounds, "_compiled", return_value=program) as make,
+        suppress(InterruptedError),
+    ):
+        climb.finish()
+    return _count_jitted(rounds._compiled(*make.call_args.args), program.call_args.args, mesh)
+
+
+def count_study(mesh: Mesh) -> dict[str, int]:
+    """One call of `relutail sgn`'s training with its defaults: 50 steps of LeNet on MNIST."""
+    from relutail.sgn.training import Trainer  # which needs Flax
+
+    examples = Examples(np.zeros((5000, 28, 28, 1), np.float32), np.zeros(5000, np.int32), 10, "")
+    trainer = Trainer("lenet", False, examples, b=256, lr=0.01, seed=0)
+    steps = trainer._steps_a_call
+    arguments = trainer._state, trainer._data, np.zeros((steps, 256), "i4"), np.ones(steps, bool)
+    return _count_jitted(trainer._update, arguments, mesh)
+
+
+def count_model(mesh: Mesh) -> dict[str, int]:
+    """One call of `model.simulate`, of 65 steps, on a model whose gradient has two scatters."""
+
+    def loss(params: dict, batch: tuple) -> jax.Array:
+        logits = params["embedding"][batch[0]].mean(axis=1) @ params["head"]
+        return -jnp.take_along_axis(jax.nn.log_softmax(logits), batch[1], axis=1).mean()
+
+    params = {"embedding": np.ones((50, 8), np.float32), "head": np.ones((8, 5), np.float32)}
+    data = np.zeros((500, 6), np.int32), np.zeros((500, 1), np.int32)
+    setup = set_up(loss, params, data, "start", make_run({"lr": 0.1}))
+
+    def compile_with(**options: Any) -> None:
+        Training(setup).compilers(setup.given, mesh, **options)[0]()
+
+    return _figures(count_program(compile_with))
+
+
+def _count_jitted(program: Any, arguments: tuple, mesh: Mesh) -> dict[str, int]:
+    on_card = NamedSharding(mesh, PartitionSpec())
+    shapes = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=on_card), arguments
+    )
+    return _figures(count_program(lambda **options: program.lower(*shapes).compile(options)))
+
+
+def _figures(counts: Counter) -> dict[str, int]:
+    return {name: counts[name] for name in ("launches", "host_stops")}
+
+
+class Work(NamedTuple):
+    count: Callable[[Mesh], dict[str, int]]
+    limits: dict[str, int]
+
+
+def _sweeps(flags: str, launches: int, **options: Any) -> dict[str, Work]:
+    limits = {"programs": 3, "launches": launches, "host_stops": 100}
+    return {
+        name + flags: Work(partial(count_sweep, paper_sweep(name, given | options)), limits)
+        for name, given in SWEEPS.items()
+    }
+
+
+WORK = {
+    **_sweeps("", 100_000),
+    **_sweeps(" --momentum 0.5", 100_000, momentum=0.5),
+    **_sweeps(" --optimizer adam", 320_000, optimizer="adam"),
+    "far tail": Work(count_far_tail, {"launches": 12_000, "host_stops": 0}),
+    "sgn": Work(count_study, {"launches": 4_000, "host_stops": 0}),
+    "model.simulate": Work(count_model, {"launches": 4_000, "host_stops": 0}),
+}
+
+
+def count_work(card: str, names: Iterable[str]) -> dict[str, dict[str, int]]:
     """Call it before JAX has started, which it then does on one CPU device."""
     # The plugin withdraws if it looks for a card and finds none, and the plan must be for one.
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 1)
     mesh = mesh_of(card)
     try:
-        return {name: count_sweep(paper_sweep(name, given), mesh) for name, given in SWEEPS.items()}
+        with as_on_an_accelerator(), devices.own_settings():
+            return {name: WORK[name].count(mesh) for name in names}
     except jax.errors.JaxRuntimeError as error:
         if re.search("ptxas|libdevice|PTX compil", str(error)):
             raise MissingCompilerError("ptxas and libdevice") from error

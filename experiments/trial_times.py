@@ -12,6 +12,7 @@ import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -43,31 +44,34 @@ def timed(work: Callable[[], T]) -> tuple[T, float]:
 
 
 def sweeps(small: bool) -> bool:
-    saving = all(map(importlib.util.find_spec, ("h5netcdf", "h5py")))
+    saving = all(map(importlib.util.find_spec, ("h5netcdf", "h5py", "platformdirs")))
     if saving:
         print("Each sweep is timed from the shell, with a cold compile cache and then a warm one.")
     else:
-        print("Without h5netcdf the commands cannot save, so these are times of a new process that")
+        print(
+            "The commands need h5netcdf and platformdirs, so these are times of a new process that"
+        )
         print("calls relutail.sweep_dim() or sweep_batch(), and writes no result or figure.")
     # All of them before JAX starts here, and takes the card's memory.
     runs = {}
-    for name, options in SWEEPS.items():
+    for (name, options), optimizer in product(SWEEPS.items(), ("none", "adam")):
+        options = options | {"optimizer": optimizer}
         if small:
             options = options | _SMALL_SWEEPS[name] | {"steps": _SMALL_STEPS, "algorithm": "sgd"}
         with tempfile.TemporaryDirectory() as cache:
             sweep = partial(_in_new_process, name, options, cache, saving)
             (_, cold), (cells, warm) = timed(sweep), timed(sweep)
-        runs[name] = cells, warm
-        print(f"{name:12}{len(cells)} cells: {cold:.2f} s cold, {warm:.2f} s warm")
+        runs[name, optimizer] = cells, warm
+        print(f"{name:12}{optimizer:5}{len(cells)} cells: {cold:.2f} s cold, {warm:.2f} s warm")
 
     print("Textbook JAX on the same cells, timed on fewer steps and scaled up, less compilation:")
     passed = []
-    for name, (cells, warm) in runs.items():
-        textbook = _textbook_seconds(cells, small)
+    for (name, optimizer), (cells, warm) in runs.items():
+        textbook = _textbook_seconds(cells, None if optimizer == "none" else optimizer, small)
         passed.append(small or (warm <= _MOST_SECONDS and textbook / warm >= _LEAST_RATIO))
         print(
-            f"{name:12}{textbook:.1f} s, {textbook / warm:.1f} times the warm run. Targets of "
-            f"{_MOST_SECONDS} s and {_LEAST_RATIO} times: "
+            f"{name:12}{optimizer:5}{textbook:.1f} s, {textbook / warm:.1f} times the warm run. "
+            f"Targets of {_MOST_SECONDS} s and {_LEAST_RATIO} times: "
             + ("not judged at this size" if small else verdict(passed[-1]))
         )
     return all(passed)
@@ -94,13 +98,15 @@ def _in_new_process(name: str, options: dict[str, Any], cache: str, saving: bool
     return json.loads(done.stdout)["rows"]
 
 
-def _textbook_seconds(cells: list[dict], small: bool) -> float:
+def _textbook_seconds(cells: list[dict], optimizer: str | None, small: bool) -> float:
     whole, draws = (_SMALL_STEPS, _SMALL_DRAWS_TIMED) if small else (_STEPS, _DRAWS_TIMED)
 
     def compiled(cell: dict) -> tuple[baselines.Run, int]:
         d, b = cell["d"], cell["b"]
         steps = min(whole, math.ceil(draws / (baselines.REPLICAS * b * d)))
-        return baselines.textbook_jax(d, b, steps, "realizable", cell["algorithm"]), steps
+        return baselines.textbook_jax(
+            d, b, steps, "realizable", cell["algorithm"], optimizer
+        ), steps
 
     with ThreadPoolExecutor(4) as pool:
         runs = list(pool.map(compiled, cells))

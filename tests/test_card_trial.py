@@ -55,17 +55,14 @@ def test_compiling_for_a_card_meets_the_targets_or_names_the_extra(card):
     if done.returncode == 2:
         assert not done.stdout and "compile-for-card" in done.stderr.splitlines()[-1]
         pytest.skip("needs the compile-for-card extra")
-    counts, targets = json.loads(done.stdout), compile_for_card.TARGETS
-    assert list(counts) == ["sweep-dim", "sweep-batch"]
-    missed = {name for one in counts.values() for name in targets if one[name] > targets[name]}
-    assert done.returncode == bool(missed)
-    assert missed <= (set() if card == "h100" else {"launches"})  # that target is an H100's
+    assert done.returncode == 0, done.stderr
+    assert list(json.loads(done.stdout)) == list(compile_for_card.WORK)
 
 
-def test_a_missed_target_is_exit_status_1(monkeypatch, capsys):
-    counts = {"sweep-dim": compile_for_card.TARGETS | {"programs": 4}}
-    monkeypatch.setattr(accelerator, "count_sweeps", lambda card: counts)
-    assert accelerator.compile_for("h100") == 1
+def test_a_missed_limit_is_exit_status_1(monkeypatch, capsys):
+    counts = {"sweep-dim": compile_for_card.WORK["sweep-dim"].limits | {"programs": 4}}
+    monkeypatch.setattr(accelerator, "count_work", lambda card, names: counts)
+    assert accelerator.compile_for("h100", ["sweep-dim"]) == 1
     out, err = capsys.readouterr()
     assert json.loads(out) == counts and "4 programs" in err
 
@@ -77,6 +74,7 @@ def test_the_counts_are_those_of_a_real_run(monkeypatch):
     options = {"algorithm": ["sgd", "linear-update"], "d": [3, 9], "replicas": 16, "steps": 9000}
     waits, compiled = mock.Mock(wraps=jax.device_get), []
     monkeypatch.setattr(jax, "device_get", waits)
+    monkeypatch.setattr("relutail.pacing.Timer.is_due", lambda _: False)
     compile_ = jax.stages.Lowered.compile
     monkeypatch.setattr(
         jax.stages.Lowered, "compile", lambda *a: compiled.append(1) or compile_(*a)
@@ -85,7 +83,8 @@ def test_the_counts_are_those_of_a_real_run(monkeypatch):
         relutail.sweep(**options)
     programs = len(compiled)
     monkeypatch.setattr(compile_for_card, "count_call", lambda hlo: {})  # these are a CPU's
-    counted = compile_for_card.count_sweep(options, devices.mesh())
+    with compile_for_card.as_on_an_accelerator():
+        counted = compile_for_card.count_sweep(options, devices.mesh())
     assert (counted["programs"], counted["host_stops"]) == (programs, waits.call_count)
 
 

@@ -20,6 +20,10 @@ jobs:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6
         with:
-          python-version: "3.11" # the oldest that is supported, for which the floors have wheels
+          # The last is the default: the oldest that is supported, for which the floors have
+          # wheels. The first is our H100 target's.
+          python-version: |
+            3.12
+            3.11
           cache: pip
       - run: .ci/run

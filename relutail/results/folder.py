@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from importlib import import_module
 from pathlib import Path
 from typing import BinaryIO, Self
 
@@ -24,6 +25,7 @@ class ResultFolder:
         self._lock = filelock.FileLock(self.path / ".lock", blocking=False)
 
     def __enter__(self) -> Self:
+        import_module("h5netcdf")  # which saving needs: better to fail now than after the work
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             self._lock.acquire()

@@ -9,7 +9,6 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-import h5netcdf
 import numpy as np
 import xarray as xr
 
@@ -41,6 +40,8 @@ def config_of(result: xr.Dataset) -> dict[str, Any]:
 
 def encode(result: xr.Dataset) -> bytes:
     """The bytes of a result file. Made in memory, so that HDF5 never meets a full disk."""
+    import h5netcdf  # here, so that a machine without it can still compute
+
     sealed = result.drop_encoding().assign_attrs(checksum=_checksum(result))
     buffer = io.BytesIO()
     with h5netcdf.File(buffer, "w", decode_vlen_strings=True) as file:
