@@ -9,9 +9,8 @@ import numpy as np
 from relutail.diagnosis.curves import curves
 from relutail.diagnosis.divergence import (
     DIVERGED,
-    MOST_DIVERGED,
-    NO_ALPHA,
     diverged_warning,
+    divergence,
     far_out_remark,
     strays,
 )
@@ -46,9 +45,9 @@ def diagnose(replicas: Replicas) -> tuple[dict[str, Any], list[Note], dict[str, 
 
     values: dict[str, Any] = {name: curve[name][-1] for name in curve.keys() - {"step"}}
     values |= {"engine": cell.engine, "diverged": diverged, "alpha_theory": theory.alpha}
-    if diverged > MOST_DIVERGED * cell.replicas:
+    if why := divergence(replicas, theory, diverged):
         values |= DIVERGED._asdict()
-        notes = [NO_ALPHA]
+        notes = [why]
     else:
         paper, warnings = _paper_estimate(replicas), list[str]()
         values |= asdict(paper)
@@ -60,10 +59,10 @@ def diagnose(replicas: Replicas) -> tuple[dict[str, Any], list[Note], dict[str, 
         warnings += _run_warnings(replicas, curve, diverged)
         remarks = drift_remarks(paper, cell.replicas, cell.k1) + _run_remarks(cell, far_out)
         notes = [Note(text, "warning") for text in warnings] + list(map(Note, remarks))
-    if replicas.far is not None:
+    if replicas.far is not None and not why:
         fields, said = far_fields(cell, replicas.far)
         values, notes = values | fields, notes + said
-        if "alpha" in values and (known := without_stationary_law(cell)):
+        if known := without_stationary_law(cell):
             values |= known._asdict()
     if not TASKS[cell.task].has_teacher:
         notes.append(Note("The mixture has no teacher, so log10_error is null.", "absent"))

@@ -132,7 +132,7 @@ def _stationary(
     cell, lyapunov = replicas.cell, theory.lyapunov
     late = log_norm[:, replicas.steps > burn_in * cell.steps]
     if lyapunov is not None and lyapunov >= 0:
-        return unsettled("theory says that it diverges, however slowly. Lower lr")
+        return unsettled("theory cannot tell it from a run that diverges slowly. Lower lr")
     clipped = cell.clip is not None
     if late.shape[1] < 2:
         return CLIPPED if clipped else TOO_FEW, []

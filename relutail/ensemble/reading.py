@@ -39,7 +39,7 @@ def _empty() -> np.ndarray:
 class FarTail:
     """A chain's stationary tail. Levels are norms, and probabilities are of exceeding them."""
 
-    verdict: str  # power-law, no-power-law or inconclusive
+    verdict: str  # power-law, no-power-law, diverged or inconclusive
     reason: str
     steps: int  # that each slot took
     stationary: bool = True  # False if it was seen to drift or diverge. Then there is no curve
@@ -77,14 +77,15 @@ def is_far_enough(ladder: Ladder) -> bool:
 def read(ladder: Ladder) -> FarTail:
     """The result of a climb that has ended."""
     if ladder.end in _MOVING:
-        return FarTail("inconclusive", _MOVING[ladder.end], ladder.steps, stationary=False)
+        verdict = "diverged" if ladder.end is End.OVERFLOWED else "inconclusive"
+        return FarTail(verdict, _MOVING[ladder.end], ladder.steps, stationary=False)
     if not ladder.measured:
         reason = f"{_OBSTACLES[ladder.end]} before it had measured any of the curve."
         return FarTail("inconclusive", reason, ladder.steps)
     density = joined(ladder.measured)
     if ladder.end is End.FAR_ENOUGH and _runs_away(density):
         reason = "The chain is not stationary: once far out, its norm grows more than it shrinks."
-        return FarTail("inconclusive", reason, ladder.steps, stationary=False)
+        return FarTail("diverged", reason, ladder.steps, stationary=False)
 
     rows = density.log_survival()
     seen = rows[0] >= rows[0, -1] + _UNSEEN

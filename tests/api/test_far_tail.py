@@ -126,9 +126,9 @@ def test_a_far_tail_carries_on_from_where_it_was_stopped(tmp_path, monkeypatch):
 
 @slow
 def test_a_run_that_diverges_has_no_far_tail():
-    with pytest.warns(UserWarning, match="no far tail to measure"):
+    with pytest.warns(UserWarning, match="diverged"):
         run = relutail.simulate(**SMALL | {"lr": 3.0}, far_tail=True)
-    assert run.verdict == "inconclusive" and np.isnan(run.alpha_tail)
+    assert run.verdict == "diverged" and np.isnan(run.alpha_tail)
 
 
 def test_far_tail_is_true_or_false():

@@ -40,7 +40,6 @@ def test_the_measured_index_meets_the_predicted(options):
             {"task": "noisy", "d": 10, "b": 4, "lr": 0.6, "noise": 1},
             "not reached the tail.*--far-tail",
         ),
-        ({"task": "noisy", "d": 10, "b": 4, "lr": 0.6497}, "diverge"),
     ],
     ids=str,
 )

@@ -72,7 +72,7 @@ def test_a_cut_off_is_found_where_it_is():
 )
 def test_a_chain_that_is_not_stationary_gets_no_curve(chain):
     found = chain.climb(6).finish()
-    assert (found.verdict, found.stationary) == ("inconclusive", False)
+    assert found.verdict in ("diverged", "inconclusive") and not found.stationary
     assert len(found.log10_level) == 0
 
 

@@ -117,6 +117,12 @@ def records_of(result: xr.Dataset) -> list[Record]:
     return records
 
 
+def has_diverged(record: Record) -> bool:
+    """In a result from before there was such a verdict, diverged replicas and no α say so."""
+    row = record.values
+    return row["verdict"] == "diverged" or bool(row["diverged"] and math.isnan(row["alpha"]))
+
+
 def notes_from(texts: str, kinds: str) -> list[Note]:
     pairs = zip(texts.splitlines(), kinds.split(), strict=True)
     return [Note(text.removeprefix("Warning: "), kind) for text, kind in pairs]  # type: ignore[arg-type]

@@ -9,7 +9,7 @@ import numpy as np
 import xarray as xr
 
 from relutail.results.gate import survival
-from relutail.results.gate.cells import Record, axes_of, options, records_of
+from relutail.results.gate.cells import Record, axes_of, has_diverged, options, records_of
 from relutail.results.gate.summary import (
     algorithm_text,
     has_a_tail_to_measure,
@@ -97,7 +97,7 @@ class _Sweep:
             style |= {} if self.numeric else {"linestyle": ""}
             x, y = np.array([place[r.settings.get(self.x)] for r in records]), _field(records, name)
             low, high = _field(records, "alpha_low"), _field(records, "alpha_high")
-            lost = x[np.isnan(y) & (_field(records, "diverged") > 0)]
+            lost = x[list(map(has_diverged, records))]
             spread, every_seed = self.seeds > 1 and self.x != "seed", (x, y)
             if spread:
                 x, y, low, high = _over_seeds(x, y)
@@ -232,7 +232,7 @@ class _Sweep:
         ]
 
     def _any_diverged(self) -> bool:
-        return any(r.values["diverged"] and np.isnan(r.values["alpha"]) for r in self.records)
+        return any(map(has_diverged, self.records))
 
 
 def _over_seeds(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -259,7 +259,8 @@ def one_cell(ax: "Axes", record: Record) -> None:
     ax.set_xticks(range(len(names)), list(names.values()))
     ax.set(xlim=(-0.5, max(len(names), 1) - 0.3), ylim=(0, ax.get_ylim()[1] * 1.1))
     ax.set_ylabel("α, with its 95% interval")
-    ax.set_title(f"{_setting('algorithm', record)}: {row['verdict'] if names else 'diverged'}")
+    verdict = "diverged" if has_diverged(record) else row["verdict"]
+    ax.set_title(f"{_setting('algorithm', record)}: {verdict}")
 
 
 def _label(name: str, value: Any) -> str:

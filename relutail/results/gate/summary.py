@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import xarray as xr
 
-from relutail.results.gate.cells import Record, axes_of, options, records_of
+from relutail.results.gate.cells import Record, axes_of, has_diverged, options, records_of
 from relutail.results.kind import Footnotes, Row, Summary, Table, number
 
 
@@ -94,9 +94,8 @@ def _shared_reasons(records: Sequence[Record]) -> list[str]:
 def _paper_columns(record: Record) -> dict[str, str]:
     row, mixture = record.values, "regression_risk" in record.curve
     spec = ".4f" if mixture else ".3f"
-    diverged = row["diverged"] and math.isnan(row["alpha"])
     columns = {
-        "alpha": "diverged" if diverged else number(row["alpha"], spec),
+        "alpha": "diverged" if has_diverged(record) else number(row["alpha"], spec),
         "95% interval": interval_text(row["alpha_low"], row["alpha_high"], spec),
         "centred": number(row["alpha_centred"]),
         "drift": number(row["drift"]),
