@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -22,18 +23,20 @@ class Bound(NamedTuple):
     trained: Any
     paths: list[str]
     fingerprint: str  # of the loss's program and of what it closed over
+    gradient_fingerprint: str  # likewise, since a custom rule shows only in the gradient's program
+    own_rules: bool  # whether it has such a rule
     repeatable: bool  # False if it traced differently twice running: it calls NumPy's generator
 
 
 @dataclass(frozen=True)
 class _Call:
-    """JAX files compiled code under this. That code keeps what the loss closed over as it was
-    then, so the fingerprint makes a change there compile again."""
+    """JAX files compiled code under this. That code keeps what the loss and its rules of
+    differentiation closed over as it was then, so the fingerprints make a change compile again."""
 
     loss: Callable
     takes_key: bool
     layout: Layout
-    fingerprint: str = ""
+    fingerprints: tuple[str, ...] = ()
 
     def __call__(self, frozen: list, trained: Any, batch: Any, key: jax.Array) -> jax.Array:
         params = self.layout.joined(trained, frozen, key)
@@ -59,18 +62,35 @@ def bind(loss: Any, params: Any, batch: Any) -> Bound:
         value, back = jax.vjp(lambda trained: call(frozen, trained, *rest), trained)
         return back(weight.astype(value.dtype))
 
+    def pull_back_twice(weight: jax.Array, frozen: list, trained: Any, *rest: Any) -> Any:
+        gradient, back = jax.vjp(lambda trained: pull_back(weight, frozen, trained, *rest), trained)
+        return back(gradient)
+
     # A new function each time, or JAX would hand back its last trace.
     traces = [jax.make_jaxpr(lambda *given: call(*given))(*arguments) for _ in range(2)]
     if jax_trace.uses_several_devices(traces[0]):
         raise InputError(f"The loss lays arrays over several devices. {ONE_DEVICE}")
     first, second = map(jax_trace.fingerprint, traces)
-    backward = jax.make_jaxpr(pull_back)(jnp.float32(1), *arguments).jaxpr
-    live = jax_trace.reached(backward, [i == 0 for i in range(len(backward.invars))])
+    backward = jax.make_jaxpr(pull_back)(jnp.float32(1), *arguments)
+    live = jax_trace.reached(backward.jaxpr, [i == 0 for i in range(len(backward.in_avals))])
     if not any(live):
         raise InputError("The loss has no gradient: it must use the params that it is given.")
     parts = parts.freezing({number for number, used in enumerate(live) if not used})
-    call = replace(call, layout=parts.layout, fingerprint=first)
-    return Bound(Partial(call, parts.frozen), parts.trained, parts.paths, first, first == second)
+    gradient, curvature = jax_trace.identity(backward), ""
+    if jax_trace.has_own_rules(backward):  # which a product with the Hessian will follow
+        with suppress(Exception):  # many a rule has no derivative, and then no product is made
+            twice = jax.make_jaxpr(pull_back_twice)(jnp.float32(1), *arguments)
+            curvature = jax_trace.identity(twice)
+    call = replace(call, layout=parts.layout, fingerprints=(first, gradient, curvature))
+    return Bound(
+        Partial(call, parts.frozen),
+        parts.trained,
+        parts.paths,
+        first,
+        gradient,
+        own_rules=jax_trace.has_own_rules(traces[0]),
+        repeatable=first == second,
+    )
 
 
 def _takes_key(loss: Callable) -> bool:

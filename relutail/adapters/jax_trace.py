@@ -3,7 +3,9 @@
 import hashlib
 import math
 import re
+import uuid
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -12,6 +14,7 @@ import numpy as np
 from jax.extend import core
 
 _GENERATORS = "random_bits", "random_gamma", "rng_bit_generator"
+_CALLBACKS = "pure_callback", "io_callback"
 
 # Told each equation, whether the chosen inputs reach it, and how many times it runs.
 Visit = Callable[[Any, bool, int], None]
@@ -75,6 +78,26 @@ def fingerprint(closed: Any) -> str:
         is_key = isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
         digest.update(np.asarray(jax.random.key_data(value) if is_key else value).tobytes())
     return digest.hexdigest()
+
+
+def identity(closed: Any) -> str:
+    """Equal only for programs that compute the same. No trace shows what a callback to Python
+    does, so a program that has one equals no other."""
+    calls_back = any(eqn.primitive.name in _CALLBACKS for eqn in _equations(closed))
+    return uuid.uuid4().hex if calls_back else fingerprint(closed)
+
+
+def has_own_rules(closed: Any) -> bool:
+    """Whether a derivative would follow a rule that this trace does not show, and that does not
+    come with JAX, as ReLU's does."""
+
+    def is_own(eqn: Any) -> bool:
+        if not eqn.primitive.name.startswith("custom_jvp"):
+            return eqn.primitive.name.startswith("custom_")
+        defined_in = eqn.params["call_jaxpr"].jaxpr.debug_info.func_filename or ""
+        return not Path(defined_in).is_relative_to(Path(jax.__file__).parent)
+
+    return any(map(is_own, _equations(closed)))
 
 
 def _equations(jaxpr: Any) -> Iterator[Any]:

@@ -19,6 +19,7 @@ import jax
 import numpy as np
 
 from relutail import devices
+from relutail.gate import own_code
 from relutail.gate.engines.program import Form, Program, program_of
 from relutail.gate.engines.stretch import Shape
 from relutail.gate.options import Cell
@@ -117,6 +118,7 @@ def _values(cell: Cell, padded_d: int = 0) -> int:
 def _groups(program: Program, cells: list[Cell]) -> list[Group]:
     """Groups of equal shape, so that they compile once."""
     capacity, first = ACCELERATOR if program.accelerator else CPU, cells[0]
+    program = replace(program, own_code=own_code.identities(program, first))
     if program.accelerator:
         program = replace(program, b=max(cell.b for cell in cells))
     if program.pads_coordinates:

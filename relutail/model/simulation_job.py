@@ -19,6 +19,7 @@ from relutail.replicas.sample import last_iterates, sample_of
 from relutail.replicas.setup import Setup, digests
 from relutail.replicas.training import Training
 from relutail.results.checkpoints import packed, unpacked
+from relutail.results.format import config_of
 from relutail.results.gate.cells import Record
 from relutail.results.model_simulate.record import result_of
 from relutail.version import __version__
@@ -50,10 +51,16 @@ class SimulationJob(jobs.Job):
         }
         self.identity |= digests(setup, not isinstance(centre, str)) if saving else {}
         self._finished: xr.Dataset | None = None
-        # Another version's state may mean something else, so it has another name.
-        self._file = f"checkpoint-{jobs.digest([self.identity, __version__])[:16]}.npz"
+
+    @property
+    def _file(self) -> str:
+        """Another version's state may mean something else, so it has another name."""
+        return f"checkpoint-{jobs.digest([self.identity, __version__])[:16]}.npz"
 
     def resume(self, saved: xr.Dataset, path: Path, tell: Callable[[Note], None]) -> None:
+        # A folder may have no digest of the gradient. The loss's will do if it fixes the gradient.
+        if "gradient_digest" not in config_of(saved) and not self._setup.own_rules:
+            del self.identity["gradient_digest"]
         super().resume(saved, path, tell)
         self._finished = None if "unfinished" in saved.attrs else saved
 

@@ -39,7 +39,8 @@ class Setup:
     examples: int | None  # None for a sampler
     probed: int  # examples
     coarse: bool  # whether the loss computes in coarser floats than the weights have
-    fingerprints: dict[str, str]  # of the user's code and arrays, by name
+    own_rules: bool  # whether the loss has custom rules of differentiation
+    fingerprints: dict[str, str]  # of the user's code, by name
 
 
 def set_up(loss: Any, params: Any, data: Any, centre: Any, run: Run) -> Setup:
@@ -91,7 +92,13 @@ def set_up(loss: Any, params: Any, data: Any, centre: Any, run: Run) -> Setup:
         examples,
         probed=shape[0] * shape[1],
         coarse=jax_trace.coarsest_epsilon(step) > float(np.finfo(np.float32).eps),
-        fingerprints={"loss": bound.fingerprint, "data": drawn_by, "optimizer": moved_by},
+        own_rules=bound.own_rules,
+        fingerprints={
+            "loss": bound.fingerprint,
+            "gradient": bound.gradient_fingerprint,
+            "data": drawn_by,
+            "optimizer": moved_by,
+        },
     )
 
 
@@ -104,7 +111,7 @@ def digests(setup: Setup, own_centre: bool) -> dict[str, str]:
         "centre": starts.centre if own_centre else None,
     }
     found = {}
-    for name in "loss", "data", "start", "centre", "optimizer":
+    for name in "loss", "data", "start", "centre", "optimizer", "gradient":
         digest = hashlib.sha256(setup.fingerprints.get(name, "").encode())
         for leaf in jax.tree.leaves(optimizers.without_keys(arrays.get(name))):
             digest.update(f"{leaf.dtype}{leaf.shape}".encode() + np.asarray(leaf).tobytes())
@@ -144,9 +151,9 @@ def _traced_batch(sampler: Callable | None, arrays: Any, b: int) -> tuple[Any, s
         ) from error
     if not jax.tree.leaves(batch):
         raise InputError("The sampler gave no arrays. It must return a batch.")
-    if (fingerprint := jax_trace.fingerprint(first)) != jax_trace.fingerprint(second):
+    if jax_trace.fingerprint(first) != jax_trace.fingerprint(second):
         raise InputError(f"The sampler {_FROM_NUMPY} Draw with jax.random, from its key.")
-    return batch, fingerprint
+    return batch, jax_trace.identity(first)
 
 
 def _bound(loss: Any, params: Any, batch: Any, data: Any, b: int) -> Bound:
@@ -177,7 +184,7 @@ def _traced_optimizer(run: Run, weights: Any) -> tuple[Callable | None, Any, str
             return optimizers.trial_step(make(lr), weights)
 
         program, (_, memory) = jax.make_jaxpr(step, return_shape=True)(weights, jnp.asarray(0.0))
-        return make, memory, jax_trace.fingerprint(program)
+        return make, memory, jax_trace.identity(program)
 
     if isinstance(run.lr, float):
         try:  # with lr as data, one program serves every step size

@@ -50,6 +50,7 @@ class Program:
     pads_coordinates: bool = False  # whether cells of a smaller d fill up with zeros, to share it
     in_float64: bool = False  # whether the optimiser works in it
     in_step: bool = True  # whether all replicas have taken the same number of steps
+    own_code: tuple[str, ...] = ()  # what the user's sampler and optimiser compute just now
 
     @property
     def tile(self) -> int:
