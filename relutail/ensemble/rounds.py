@@ -31,6 +31,9 @@ class Chain:
     x64: bool | None = None  # whether it needs JAX's float64; None for the user's setting
     compiler_options: tuple[tuple[str, Any], ...] = ()
     level_takes_data: bool = False  # whether it is `level(data, state)`
+    # Whether `step` draws from another law than the chain's, and returns the state together with
+    # each slot's log likelihood ratio, of the chain's law to that one, which its weight gains.
+    tilted: bool = False
 
 
 class Block(NamedTuple):
@@ -104,10 +107,15 @@ def _rounds(
     def take_round(carry: tuple, uniforms: Array) -> tuple[tuple, tuple[Array, Array]]:
         state, visitors, log_weight, level, log_mass, number = carry
 
-        def take_step(place: Array, state: Any) -> Any:
-            return chain.step(data, state, block.slots, number + jnp.int32(place))
+        def take_step(place: Array, pair: tuple[Any, Array]) -> tuple[Any, Array]:
+            moved = chain.step(data, pair[0], block.slots, number + jnp.int32(place))
+            return (
+                (moved[0], pair[1] + moved[1].reshape(shape)) if chain.tilted else (moved, pair[1])
+            )
 
-        moved = lax.fori_loop(0, period, take_step, state)
+        moved, log_weight = lax.fori_loop(0, period, take_step, (state, log_weight))
+        if chain.tilted:  # or the total would wander, and a few rounds would outweigh the others
+            log_weight -= jax.nn.logsumexp(log_weight, axis=1, keepdims=True)
         reached = level_of(moved)
         counted = (reached > level) & (level > low + width)
         rise = jnp.where(counted, jnp.minimum((reached - level) / width, _LARGEST_COUNTED_RISE), 0)
