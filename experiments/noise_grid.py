@@ -112,7 +112,11 @@ def summary(results: dict[str, xr.Dataset]) -> str:
             name += f", diverged at step {result.attrs['diverged_at']}"
         for step in np.unique([*result.step.values[:2], *result.step.values[-1:]]):
             probe = result.sel(step=step).reindex(b=sizes)
-            cells = [f"{probe.loss:.2f}", f"{probe.kurtosis:z.1f}", f"{probe.gaussian_b:.0f}"]
+            cells = [
+                f"{probe.loss:.2f}",
+                f"{probe.kurtosis:z.1f}",
+                f"{by_kurtosis(probe.kurtosis):.0f}",
+            ]
             pairs = zip(probe.shapiro_p.values, probe.anderson_accept.values, strict=True)
             cells += [f"{p:.2f} / {share:.2f}" for p, share in pairs]
             lines.append([name, str(step), *("–" if "nan" in cell else cell for cell in cells)])
@@ -137,6 +141,11 @@ def draw_runs(results: dict[str, xr.Dataset], out: Path) -> None:
         figure.savefig(out / f"noise-runs-{page}.png", dpi=90)
 
 
+def by_kurtosis(kurtosis):
+    """The b at which κ/b falls to half of its sampling error in 1,000 minibatches: 12.9 |κ|."""
+    return np.maximum(1, np.ceil(abs(kurtosis) / np.sqrt(6 / 1000)))
+
+
 def draw_explanations(results: dict[str, xr.Dataset], out: Path) -> None:
     """Every probe of every run: what the kurtosis predicts, and what flattening reads."""
     figure, (kurtosis, flat) = new_figure(1, 2, panel=(4.8, 3.6))
@@ -144,7 +153,7 @@ def draw_explanations(results: dict[str, xr.Dataset], out: Path) -> None:
     for name, result in results.items():
         model = name.split()[0]
         style = {"s": 10, "color": COLOURS[models.index(model)], "label": model}
-        ratio = (result.b / result.gaussian_b).transpose("step", "b")
+        ratio = (result.b / by_kurtosis(result.kurtosis)).transpose("step", "b")
         kurtosis.scatter(ratio, result.anderson_accept, **style)
         passed = result.where(result.anderson_accept >= 0.9)
         flat.scatter(passed.flat_alpha_control, passed.flat_alpha, **style)

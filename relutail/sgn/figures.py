@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy import optimize, special
 
 from relutail.api.estimate import estimate
 from relutail.checks import InputError
 from relutail.sgn.gradients import Gradients, Sample
 from relutail.sgn.normality import normality
 from relutail.tails.block_sum import block_sum
+from relutail.tails.fit import Z95
 
 # Gradients that differ by less than this share of their size differ by float32 round-off.
 _ROUND_OFF = 1e-5
@@ -25,7 +27,9 @@ CONSTANT = "Not tested: the gradients are constant, to within round-off."
 
 class Examined(NamedTuple):
     fault: str  # what stops the gradients being tested, if anything
-    kurtosis: float = math.nan
+    kurtosis: float = math.nan  # the median over directions
+    skews: np.ndarray | None = None  # in each direction that varies
+    kurtoses: np.ndarray | None = None
 
 
 class Tested(NamedTuple):
@@ -40,7 +44,7 @@ def examine(gradients: Gradients, leaves: int) -> tuple[Gradients, list[Examined
     """The gradients less their mean; and the whole, then each of this many leaves, examined."""
     centred, moments = _centre(jax.device_put(gradients), leaves)
     parts = [np.asarray(m, np.float64) for part in jax.device_get(moments) for m in part]
-    rows = (row for at in range(0, len(parts), 4) for row in zip(*parts[at : at + 4], strict=True))
+    rows = (row for at in range(0, len(parts), 5) for row in zip(*parts[at : at + 5], strict=True))
     return centred, [_examined(*row) for row in rows]
 
 
@@ -93,9 +97,26 @@ def least_kurtosis(distances: np.ndarray) -> np.ndarray:
         return np.nan_to_num((squares**2).mean(axis=0) / squares.mean(axis=0) ** 2 - 3)
 
 
-def gaussian_batch_size(kurtosis: float, minibatches: int) -> float:
-    """The b at which a minibatch's kurtosis, κ/b, falls to half of its sampling error √(24/n)."""
-    return float(np.maximum(1, np.ceil(abs(kurtosis) / math.sqrt(6 / minibatches))))
+def gaussian_batch_size(examined: Examined, minibatches: int) -> float:
+    """The b from which the tests no longer tell this noise from a Gaussian.
+
+    A minibatch has skewness γ/√b and excess kurtosis κ/b, which n minibatches measure with errors
+    of √(6/n) and √(24/n). The typical kurtosis must fall to half of its error. Skewness, and
+    directions that are far from typical, may ask for more: a 5% test that knew each direction's
+    departure, and so was the most powerful, must reject no more than a tenth of them.
+    """
+    if examined.skews is None or examined.kurtoses is None:
+        return math.nan
+    skews, kurtoses = examined.skews, examined.kurtoses
+
+    def excess_rejected(b: float) -> float:
+        score = np.sqrt(minibatches * (skews**2 / (6 * b) + kurtoses**2 / (24 * b**2)))
+        return float(np.mean(special.ndtr(score - Z95) + special.ndtr(-score - Z95)) - 0.1)
+
+    b = max(1.0, abs(examined.kurtosis) / math.sqrt(6 / minibatches))
+    if excess_rejected(b) > 0:
+        b = math.exp(optimize.brentq(lambda log: excess_rejected(math.exp(log)), math.log(b), 50))
+    return float(math.ceil(b))
 
 
 def _tested(projections: Any, coordinates: np.ndarray, rng: np.random.Generator) -> Tested:
@@ -119,14 +140,16 @@ def _flat_alpha(values: np.ndarray, rng: np.random.Generator) -> float:
 
 
 def _examined(
-    largest: float, mean: np.ndarray, variance: np.ndarray, fourth: np.ndarray
+    largest: float, mean: np.ndarray, variance: np.ndarray, third: np.ndarray, fourth: np.ndarray
 ) -> Examined:
     if not (np.isfinite(largest) and np.isfinite(mean).all()):
         return Examined(NOT_FINITE)
     if not variance.sum() > _ROUND_OFF**2 * np.sum(mean**2):
         return Examined(CONSTANT)
     varies = variance > 0
-    return Examined("", float(np.median(fourth[varies] / variance[varies] ** 2) - 3))
+    kurtoses = fourth[varies] / variance[varies] ** 2 - 3
+    skews = third[varies] / variance[varies] ** 1.5
+    return Examined("", float(np.median(kurtoses)), skews, kurtoses)
 
 
 @functools.partial(jax.jit, static_argnames="leaves", donate_argnames="gradients")
@@ -145,8 +168,8 @@ def _centre(gradients: Gradients, leaves: int) -> tuple[Gradients, list[tuple[ja
         # Each row's first: XLA's CPU backend is slow down a column.
         largest = jnp.abs(values).reshape(len(values), parts, -1).max(axis=2).max(axis=0)
         unit = jnp.where(largest > 0, largest, 1).repeat(values.shape[1] // parts)
-        squares = (noise / unit) ** 2
-        found = column_means(values) / unit, column_means(squares), column_means(squares**2)
+        scaled = noise / unit
+        found = column_means(values) / unit, *(column_means(scaled**power) for power in (2, 3, 4))
         return largest, *(one.reshape(parts, -1) for one in found)
 
     centred = Gradients(*map(less_mean, gradients))

@@ -6,6 +6,7 @@ Its entries' signs are flipped at random, it is cut into equal layers, and those
 import functools
 import math
 import operator
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -76,6 +77,13 @@ def fold_leaf(leaf: jax.Array | Factors, fold: Fold) -> tuple[jax.Array, jax.Arr
         leaf = leaf.inputs @ leaf.errors
     flat = jnp.pad(leaf.astype(jnp.float32).ravel(), (0, signs.size - leaf.size))
     return add_up(flat.reshape(layers, -1) * signs.reshape(layers, -1)), flat[picks]
+
+
+def folding_variance(folds: Sequence[Fold], squares: np.ndarray) -> float:
+    """The relative variance of the sum of these leaves' squared lengths. A leaf that is folded into
+    w sums has one of about 2/w, as the mean of w squared normals does."""
+    each = np.array([2 / fold.width * (len(fold.signs) > 1) for fold in folds])
+    return float(each @ (squares / squares.sum()) ** 2) if squares.any() else 0.0
 
 
 def add_up(parts: jax.Array) -> jax.Array:

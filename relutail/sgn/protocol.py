@@ -1,20 +1,23 @@
 """One probe: sample the noise at each batch size and test it."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from relutail import checks
-from relutail.sgn import figures
+from relutail.sgn import causes, figures
 from relutail.sgn.figures import Examined, Tested
+from relutail.sgn.folding import folding_variance
 from relutail.sgn.gradients import FLATTENED_MINIBATCHES, Collector, Sample, resample
 from relutail.sgn.normality import MAX_VALUES, MIN_VALUES, normality
 from relutail.sgn.options import MAX_BATCH
+from relutail.sgn.population import Rows, population_scale
 from relutail.sgn.record import BY_BATCH_SIZE, Probe
-from relutail.sgn.round_off import RoundOff
+from relutail.sgn.round_off import MAY_BE_ROUND_OFF, RoundOff
 from relutail.sgn.sketch import COORDINATES, Sketch, draw_sketch
 from relutail.sgn.sources.source import Block
 from relutail.sgn.streams import Batches, Streams
@@ -27,7 +30,7 @@ _FAINT = 1e-12  # a share of the variance that float32's round-off can make
 _HIDDEN_KURTOSIS, _TIMES_THE_WHOLE = 10, 3
 
 NO_KURTOSIS = "No kurtosis: an example has no gradient apart from its batch."
-_MAY_BE_ROUND_OFF = (
+_FAINT_LAYER = (
     "This layer's noise is under a millionth of the whole, and may be only round-off, as for a "
     "bias that a softmax or a normalisation cancels."
 )
@@ -111,6 +114,7 @@ def run_protocol(noise: Noise, collector: Collector, protocol: Protocol, streams
     if table:
         centred, examined = figures.examine(table.gradients, len(picks))
         variance, signal = figures.variances(table, sketch.widths)
+        measured: tuple[Sample, int | None] = table, None
 
     tested = []
     for b in protocol.sizes:
@@ -121,6 +125,7 @@ def run_protocol(noise: Noise, collector: Collector, protocol: Protocol, streams
             sample = real.gradients._replace(coordinates=few)
             if not table and b == max(protocol.sizes):
                 variance, signal = _from_minibatches(real, sketch, b)
+                measured = real, b
         else:
             sample = resample(centred, groups)
         found = figures.test(sample, picks, streams.stream("flatten", b))
@@ -128,13 +133,27 @@ def run_protocol(noise: Noise, collector: Collector, protocol: Protocol, streams
         faults = [one.fault and protocol.method == "per-example" for one in examined]
         tested.append([Tested() if bad else one for one, bad in zip(found, faults, strict=True)])
 
+    lengths = figures.variances(measured[0], sketch.widths)
     shape = protocol.minibatches, protocol.directions
     draws = streams.stream("control").standard_normal(shape, np.float32)
     widths = {protocol.directions, protocol.own_directions(leaves)} - {0}
     controls = {width: normality(draws[:, :width]) for width in widths}
 
+    def rows_of(place: int, part: slice) -> Rows:
+        (sample, size), (spread, length) = measured, lengths
+        whole, by_leaf, _ = sample.gradients
+        return Rows(
+            np.hsplit(by_leaf, leaves)[place - 1] if place else whole,
+            (sample.distances[:, part] ** 2).sum(axis=1),
+            float(spread[part].sum()),
+            float(length[part].sum()),
+            sum(folding_variance(sketch.folds[part], one[part]) for one in lengths),
+            noise.examples,
+            size,
+        )
+
     def probe_of(place: int, part: slice) -> Probe:
-        (fault, kurtosis), own = examined[place], [row[place] for row in tested]
+        (fault, kurtosis, *_), own = examined[place], [row[place] for row in tested]
         notes = [fault] if fault else []
         for b, one in zip(protocol.sizes, own, strict=True):
             if one.fault not in ("", fault):
@@ -147,15 +166,16 @@ def run_protocol(noise: Noise, collector: Collector, protocol: Protocol, streams
             found |= figures.of_examples(table.distances[:, part])
         if varies:
             found["noise_scale"] = _noise_scale(variance[part], signal[part], bool(table), protocol)
+            found |= population_scale(rows_of(place, part))._asdict()
         return Probe(
             b=np.array(protocol.sizes),
             **found,
             kurtosis=kurtosis,
-            gaussian_b=figures.gaussian_batch_size(kurtosis, protocol.minibatches),
+            gaussian_b=figures.gaussian_batch_size(examined[place], protocol.minibatches),
             control_shapiro_p=control.shapiro_p,
             control_anderson_accept=control.anderson_accept,
             method=protocol.method,
-            notes=(*notes, *[_MAY_BE_ROUND_OFF] * (share < _FAINT)),
+            notes=(*notes, *[_FAINT_LAYER] * (share < _FAINT)),
             noise_share=share,
         )
 
@@ -168,6 +188,15 @@ def run_protocol(noise: Noise, collector: Collector, protocol: Protocol, streams
         notes=(*whole.notes, *rounded, *hidden, *noise.notes),
         layers=dict(zip(noise.paths, layers, strict=False)),
     )
+
+
+def warn_of(notes: Iterable[str], stacklevel: int) -> None:
+    """Raise those of a probe's notes that make its figures unsafe, or say that it has none."""
+    unsafe = figures.NOT_FINITE, figures.CONSTANT, MAY_BE_ROUND_OFF, causes.FIXED_DRAWS
+    for note in dict.fromkeys(notes):
+        # A note may go on to name a batch size, in place of its full stop.
+        if note.startswith(tuple(text.removesuffix(".") for text in unsafe)):
+            warnings.warn(note, stacklevel=stacklevel + 1)
 
 
 def _from_minibatches(real: Sample, sketch: Sketch, b: int) -> tuple[np.ndarray, np.ndarray]:

@@ -29,17 +29,22 @@ class Probe:
     flat_alpha: Any  # the block-sum index of the noise's coordinates, pooled
     flat_alpha_control: Any  # the same of Gaussian noise with these coordinates' variances
     kurtosis: float  # one example's excess kurtosis: the median over directions
-    gaussian_b: float  # the batch size from which that predicts Gaussian noise
+    gaussian_b: float  # the batch size from which Gaussian noise is predicted
     control_shapiro_p: float
     control_anderson_accept: float
     method: str
     notes: tuple[str, ...]
-    noise_scale: float = math.nan  # one example's total variance ÷ the mean's squared length
+    noise_scale: float = math.nan  # these examples' total variance ÷ their mean's squared length
     noise_share: float = math.nan  # a layer's share of the total variance
     norm_tail: "EstimateResult | None" = None  # of the lengths of the examples' noise
     noisiest: tuple[int, ...] = ()  # the fewest examples that carry half of the variance
     noisiest_shares: tuple[float, ...] = ()  # the share of each, largest first
     layers: Mapping[str, "Probe"] = field(default_factory=dict, hash=False)
+    # The noise scale of the data that the examples were drawn from, with its 95% interval. Too few
+    # examples give only the lower bound: None is then no estimate, and no upper bound.
+    population_noise_scale: float | None = None
+    population_noise_scale_low: float | None = None
+    population_noise_scale_high: float | None = None
 
     def __repr__(self) -> str:
         from relutail.results.views import to_text

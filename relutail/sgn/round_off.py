@@ -11,6 +11,11 @@ from relutail.sgn.streams import Batches, Streams
 _NOTED = 0.5  # as a share of the noise's length
 _SLACK = 4  # the change is measured once, and the loss rounds in more places than the weights
 
+MAY_BE_ROUND_OFF = (
+    "Much of this noise may be round-off, as at an exact fit: it changes by over half when each "
+    "weight moves by its last digit. Probe in a wider float type to tell."
+)
+
 
 class RoundOff(NamedTuple):
     """Total variances, scaled to one example, from two batches."""
@@ -40,8 +45,4 @@ class RoundOff(NamedTuple):
     def notes(self, variance: float) -> list[str]:
         """`variance` is the whole sample's, since two batches may happen to be alike."""
         share = math.sqrt(self.change / max(self.noise, variance)) if variance > 0 else 0
-        note = (
-            "Much of this noise may be round-off, as at an exact fit: it changes by over half "
-            "when each weight moves by its last digit. Probe in a wider float type to tell."
-        )
-        return [note] * (share > _NOTED)
+        return [MAY_BE_ROUND_OFF] * (share > _NOTED)

@@ -1,6 +1,7 @@
 """The study: train a network, and probe its gradient noise every so many steps."""
 
 import json
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,7 @@ from relutail.sgn.extra import from_extra
 from relutail.sgn.gradients import Advance, Collector, counter
 from relutail.sgn.normality import Normality, normality
 from relutail.sgn.options import Study
-from relutail.sgn.protocol import Noise, Protocol, run_protocol
+from relutail.sgn.protocol import Noise, Protocol, run_protocol, warn_of
 from relutail.sgn.sources.jax_source import JaxSource
 from relutail.sgn.streams import Streams
 from relutail.sgn.table import Tabulator
@@ -54,7 +55,11 @@ def study(**options: Any) -> xr.Dataset:
     array([0, 2])
     """
     saving = Saving.taken_from(options)
-    return jobs.run(StudyJob(options), saving)
+    result = jobs.run(StudyJob(options), saving)
+    warn_of((note for notes in result.notes.values for note in notes.splitlines()), stacklevel=3)
+    if "diverged_at" in result.attrs:
+        warnings.warn(f"Training diverged at step {result.attrs['diverged_at']}.", stacklevel=3)
+    return result
 
 
 class StudyJob(jobs.Job):

@@ -15,7 +15,7 @@ from relutail.adapters.out_of_memory import in_pieces_that_fit, shortage_behind
 from relutail.options import Progress
 from relutail.sgn import causes
 from relutail.sgn.gradients import Collector, counter
-from relutail.sgn.protocol import NO_KURTOSIS, Noise, Protocol, run_protocol
+from relutail.sgn.protocol import NO_KURTOSIS, Noise, Protocol, run_protocol, warn_of
 from relutail.sgn.record import Probe, at_one_size
 from relutail.sgn.round_off import RoundOff
 from relutail.sgn.sketch import Sketch
@@ -75,6 +75,7 @@ def probe(
     remedy = "Free some of the device's memory, or freeze some layers"
     whole = '; method="minibatch" takes each batch of b whole, so lower b'
     found = in_pieces_that_fit(probed, f"{remedy}{whole * (not per_example)}.")
+    warn_of(found.notes, stacklevel=2)
     return found if checks.is_list(b) else at_one_size(found)
 
 
@@ -112,6 +113,7 @@ def from_gradients(
             given.paths, given.examples, collector.collect(given.blocks(sketch), 1, centre)
         )
         found = run_protocol(noise, collector, protocol, streams)
+    warn_of(found.notes, stacklevel=2)
     return found if checks.is_list(b) else at_one_size(found)
 
 

@@ -32,7 +32,7 @@ def drawing(result: xr.Dataset) -> Drawing:
         once = whole.drop_duplicates(along)
         panels = {name: partial(_test_along, name, along, whole) for name in TESTS}
         panels["kurtosis"] = partial(_kurtosis_along, along, once, layers)
-        panels["noise_scale"] = partial(draw_noise_scale, once[along], once.noise_scale)
+        panels["noise_scale"] = partial(_population_scale_along, once[along], once)
         panels["norm_tail"] = partial(draw_norm_index, once[along], once)
         panels["noisiest"] = partial(_half_along, along, once)
         panels = {name: partial(_with_steps, draw, once[along]) for name, draw in panels.items()}
@@ -107,6 +107,18 @@ def draw_noise_scale(steps: Any, scales: Any, ax: "Axes") -> None:
     ax.plot(steps, scales, color=ink(), **LINE)
     ax.set(title="Gradient noise scale", ylabel="batch size")
     if (scales > 0).any():
+        log_axis(ax, "y")
+
+
+def _population_scale_along(steps: pd.Series, once: pd.DataFrame, ax: "Axes") -> None:
+    scale, low, high = (once[name] for name in record.SCALE_FIELDS)
+    scale, bound = scale.where(high.notna()), low.where(high.isna())
+    ax.vlines(steps, low.where(high.notna()), high, color=ink(), linewidth=1)
+    if bound.notna().any():
+        ax.plot(steps, bound, "^", color=GREY, markersize=4, label="a lower bound")
+        ax.legend()
+    draw_noise_scale(steps, scale, ax)
+    if (bound > 0).any():
         log_axis(ax, "y")
 
 

@@ -14,11 +14,12 @@ from relutail.tails import plotted
 
 WHOLE = "(all)"
 NORM_FIELDS = "norm_alpha", "norm_alpha_low", "norm_alpha_high"
+SCALE_FIELDS = tuple(f"population_noise_scale{end}" for end in ("", "_low", "_high"))
 _BY_SIZE = "b", "shapiro_p", "anderson_accept", "flat_alpha", "flat_alpha_control"
 _SHARED = "kurtosis", "gaussian_b", "noise_scale", "noise_share"
 _LAST = "control_shapiro_p", "control_anderson_accept", "method"
 _OF_EXAMPLES = "norm_verdict", *NORM_FIELDS, "examples", "noisiest_count", "noisiest"
-FIELDS = "layer", *_BY_SIZE, *_SHARED, *_OF_EXAMPLES, *_LAST, "notes"
+FIELDS = "layer", *_BY_SIZE, *_SHARED, *SCALE_FIELDS, *_OF_EXAMPLES, *_LAST, "notes"
 _NAMED_EXAMPLES = 5
 
 
@@ -74,6 +75,8 @@ def _rows(whole: Any) -> Iterator[Row]:
             "notes": "\n".join(probe.notes),
             "layer": layer,
         }
+        scales = ((name, getattr(probe, name)) for name in SCALE_FIELDS)
+        shared |= {name: math.nan if value is None else value for name, value in scales}
         shared |= of_norms(probe.norm_tail)
         for values in zip(*(np.atleast_1d(getattr(probe, name)) for name in _BY_SIZE), strict=True):
             yield shared | dict(zip(_BY_SIZE, values, strict=True))

@@ -11,7 +11,6 @@ from relutail.results.probe import record
 from relutail.results.probe.record import WHOLE
 
 _TESTS = "shapiro_p", "anderson_accept", "flat_alpha", "flat_alpha_control"
-_CAPPED = 0.25  # of the examples: a noise scale above it is held down by their number
 
 
 def summary(result: xr.Dataset) -> Summary:
@@ -40,17 +39,29 @@ def rounded(value: float) -> str:
     return "∞" if value == math.inf else number(value, ",.0f" if 100 <= value < 1e7 else ".3g")
 
 
+def _scale(row: Row) -> str:
+    scale, low, high = (row[name] for name in record.SCALE_FIELDS)
+    return f"> {rounded(low)}" if math.isnan(high) and not math.isnan(low) else rounded(scale)
+
+
 def _sentences(row: Row) -> list[str]:
     said = []
     if math.isfinite(row["kurtosis"]):
         said.append(
-            f"Kurtosis {row['kurtosis']:z.1f} predicts Gaussian noise "
+            f"Kurtosis {row['kurtosis']:z.1f}. Gaussian noise is predicted "
             f"from b = {row['gaussian_b']:,.0f}."
         )
-    if not math.isnan(scale := row["noise_scale"]):
-        said.append(f"Noise scale: {rounded(scale)}, the b at which noise and mean are as long.")
-        if scale > _CAPPED * row["examples"]:
-            said[-1] += " On more data than these examples it may be far higher."
+    scale, low, high = (row[name] for name in record.SCALE_FIELDS)
+    if math.isfinite(high):
+        said.append(
+            f"Noise scale: {rounded(scale)} ({rounded(low)} to {rounded(high)}), the b at which "
+            "noise and mean are as long."
+        )
+    elif math.isfinite(low):
+        said.append(
+            f"Noise scale: at least {rounded(low)}. The mean gradient is too short to measure "
+            "beside the noise of so few examples."
+        )
     if row["norm_verdict"]:
         power = "power-law, " * math.isfinite(row["norm_alpha"])
         said.append(f"Tail of the norms of the examples' noise: {power}{norm_tail(row)}.")
@@ -75,7 +86,7 @@ def _compared(rows: list[Row], key: str) -> Summary:
                 *(number(row[share], ".1%") for share in shares),
                 number(row["kurtosis"], "z,.1f"),
                 *(number(by_size.get(b, {}).get("anderson_accept")) for b in sizes),
-                rounded(row["noise_scale"]),
+                _scale(row),
                 number(row["noisiest_count"], ",.0f"),
                 norm_tail(row),
                 footnotes.marks(row["notes"]),

@@ -15,10 +15,10 @@ _BATCH_NORM = {
 }
 _KEY = """SW p, AD: the mean Shapiro-Wilk p-value, and the share of directions that
   Anderson-Darling accepts. The control line is true Gaussian data.
-κ: one example's excess kurtosis. It predicts Gaussian noise from batch size
+κ: one example's excess kurtosis. Gaussian noise is predicted from batch size
   "from b" up.
-scale: the gradient noise scale. α: the tail index of the norms of the
-  examples' noise, where that is a power law.
+scale: the gradient noise scale of the examples that it is trained on.
+α: the tail index of the norms of their noise, where that is a power law.
 flat α: block sums of the flattened noise, and (of Gaussian noise with the same
   variances). Both fall below 2 when coordinates differ in scale."""
 
