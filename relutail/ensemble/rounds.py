@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from relutail.devices import on_accelerator, own_settings
 from relutail.ensemble.resampling import resample
+from relutail.ensemble.reweighing import reweighed
 from relutail.ensemble.windows import BINS, CELLS, Window
 
 _LARGEST_COUNTED_RISE = 4.0  # in bins
@@ -32,7 +33,7 @@ class Chain:
     compiler_options: tuple[tuple[str, Any], ...] = ()
     level_takes_data: bool = False  # whether it is `level(data, state)`
     # Whether `step` draws from another law than the chain's, and returns the state together with
-    # each slot's log likelihood ratio, of the chain's law to that one, which its weight gains.
+    # each slot's log likelihood ratio, of the chain's law to that one.
     tilted: bool = False
 
 
@@ -113,9 +114,9 @@ def _rounds(
                 (moved[0], pair[1] + moved[1].reshape(shape)) if chain.tilted else (moved, pair[1])
             )
 
-        moved, log_weight = lax.fori_loop(0, period, take_step, (state, log_weight))
-        if chain.tilted:  # or the total would wander, and a few rounds would outweigh the others
-            log_weight -= jax.nn.logsumexp(log_weight, axis=1, keepdims=True)
+        moved, log_ratio = lax.fori_loop(0, period, take_step, (state, jnp.zeros_like(log_weight)))
+        if chain.tilted:
+            log_weight = jax.vmap(reweighed)((level - low) / width, log_weight, log_ratio)
         reached = level_of(moved)
         counted = (reached > level) & (level > low + width)
         rise = jnp.where(counted, jnp.minimum((reached - level) / width, _LARGEST_COUNTED_RISE), 0)
