@@ -6,6 +6,7 @@ import pytest
 from experiments import tail_accuracy, tail_laws
 from experiments.tail_laws import LIGHT, OFF_LIST, STANDARD, UNKNOWN, Case
 from relutail import estimate
+from relutail.tails import averaging, laws
 from relutail.tails.profile import profile_of
 from relutail.tails.sample import prepare
 
@@ -49,6 +50,20 @@ def test_standard_laws_are_estimated_closely_and_covered():
     assert found["median error"] < 0.6745 / np.sqrt(1000)
     assert found["power-law"] > 0.85
     assert found["no-power-law"] < 0.02
+
+
+def test_the_interval_holds_95_percent_of_the_posterior(monkeypatch):
+    """The benchmark's coverage has room to spare, so it would hardly notice a narrower interval."""
+
+    def one_model(profile, curves, departures):
+        evidence = np.full((len(departures), len(curves.law)), -1e3)
+        evidence[0, np.argmax(curves.law == laws.LAWS.index(laws.PARETO))] = 0
+        return evidence, np.zeros((2, *evidence.shape)), np.full(evidence.shape, 0.5**2)
+
+    monkeypatch.setattr(averaging, "_posteriors", one_model)
+    found = estimate(tail_laws.pareto(2)(np.random.default_rng(0), 10_000))
+    scores = np.log(np.array([found.alpha_low, found.alpha_high]) / found.alpha) / 0.5
+    assert scores == pytest.approx([-1.96, 1.96], abs=0.01)
 
 
 def test_laws_that_auto_does_not_know_are_covered():
