@@ -80,7 +80,7 @@ def grid(settings: list[tuple], seed: int, rules: list[str]) -> None:
             line = f"{rule:13} d={d:<3} b={b:<2} lr={lr:<6.4g} σ={noise:<2} {cost}  "
             line += f"theory {theory.alpha or math.nan:.3f} ± {theory.alpha_error or 0:.3f}  "
             if found.alpha is None or theory.alpha is None:
-                print(f"{line}{found.verdict}: {found.reason}", flush=True)
+                print(f"{line}{found.verdict}: {found.in_words}", flush=True)
                 continue
             errors.append(found.alpha / theory.alpha - 1)
             covered += (covers := found.alpha_low <= theory.alpha <= found.alpha_high)
@@ -153,12 +153,12 @@ def light(seed: int) -> None:
     }
     for name, chain in chains.items():
         found, cost = timed(chain.climb(seed).finish)
-        print(f"{name:22} {cost}  {found.verdict}: {found.reason}", flush=True)
+        print(f"{name:22} {cost}  {found.verdict}: {found.in_words}", flush=True)
     optimizers = {f"clipped at {norm:g}": _clipped(norm) for norm in (1, 100, 1e3, 1e6)}
     for name, optimizer in (optimizers | {"Adam": optax.adam}).items():
         cell = make_cell(optimizer=optimizer, seed=seed, **EXAMPLE)
         found, cost = timed(CellClimb(trained(cell)).finish)
-        print(f"{name:22} {cost}  {found.verdict}: {found.reason}", flush=True)
+        print(f"{name:22} {cost}  {found.verdict}: {found.in_words}", flush=True)
 
 
 def _clipped(norm: float) -> Any:

@@ -12,7 +12,6 @@ from relutail import devices, jobs
 from relutail.checks import InputError
 from relutail.diagnosis.row import diagnose
 from relutail.diagnosis.samples import raw_sample
-from relutail.diagnosis.survival import survival
 from relutail.gate import far_tail, plan, runner
 from relutail.gate.far_tail import CellClimb
 from relutail.gate.options import Cell
@@ -129,9 +128,9 @@ class GateJob(jobs.Job):
             runner.run(missing, bool(self._samples), advanced, snapshots, paused)
         ) as cells:
             for replicas in cells:
-                cell, (values, notes, curve) = replicas.cell, diagnose(replicas)
+                cell, (values, notes, curve, survival) = replicas.cell, diagnose(replicas)
                 values |= {"device": device}
-                record = Record(self._settings[cell], values, notes, curve, survival(replicas))
+                record = Record(self._settings[cell], values, notes, curve, survival)
                 self._records[self._key(cell)] = record
                 context.changed({} if self._has_code else {checkpoint_file(cell): None})
                 if self._samples:

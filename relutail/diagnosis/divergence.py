@@ -56,7 +56,7 @@ def divergence(replicas: Replicas, theory: Prediction, diverged: int) -> Note | 
     if cell.uses_optax and optimizers.is_among(cell.optimizer, optimizers.BOUNDED_STEPS):
         return None
     rising = late_trend(replicas, 0.75) > TREND_SCORE or not (far is None or far.stationary)
-    return _GROWS if rising and grows(log_norms_from_far_out(cell)) else None
+    return _GROWS if (rising or diverged) and grows(log_norms_from_far_out(cell)) else None
 
 
 def grows(log_norm: np.ndarray) -> bool:

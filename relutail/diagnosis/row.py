@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import asdict
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,62 +15,79 @@ from relutail.diagnosis.divergence import (
     strays,
 )
 from relutail.diagnosis.drift import drift_remarks
-from relutail.diagnosis.far_tail import far_fields
+from relutail.diagnosis.far_tail import far_verdict, vouched_for
+from relutail.diagnosis.rare_draws import allowing_for_rare_draws
+from relutail.diagnosis.round_off import has_underflowed, lost_to_round_off
+from relutail.diagnosis.survival import Curve, survival_of
 from relutail.diagnosis.tail import (
+    Tail,
     find_tail,
     has_settled,
+    judged_errors,
     rests_at_the_teacher,
     without_stationary_law,
 )
 from relutail.gate.optimizers import is_ready_made
 from relutail.gate.options import Cell
 from relutail.gate.replicas import Replicas
-from relutail.gate.tasks import RULES, TASKS
+from relutail.gate.tasks import TASKS
 from relutail.notes import Note
 from relutail.tails.block_sum import BlockSum, block_sum
 from relutail.theory.prediction import Prediction, predict_cell
 
-_FINEST_LR = 1e-5
 UNSETTLED = (
     "The plain replicas had not reached stationarity. That bears on their curve and on the "
     "block-sum α, and not on the far tail. Raise steps."
 )
 
 
-def diagnose(replicas: Replicas) -> tuple[dict[str, Any], list[Note], dict[str, np.ndarray]]:
-    """The cell's fields, its notes, and its convergence curves."""
+class Diagnosis(NamedTuple):
+    values: dict[str, Any]
+    notes: list[Note]
+    curve: dict[str, np.ndarray]  # of convergence
+    survival: dict[str, Curve]
+
+
+def diagnose(replicas: Replicas) -> Diagnosis:
     cell, curve = replicas.cell, curves(replicas)
     theory = predict_cell(cell, with_step_sizes=False)
     diverged, far_out = strays(replicas, theory)
+    far = None
 
     values: dict[str, Any] = {name: curve[name][-1] for name in curve.keys() - {"step"}}
     values |= {"engine": cell.engine, "diverged": diverged, "alpha_theory": theory.alpha}
     if why := divergence(replicas, theory, diverged):
         values |= DIVERGED._asdict()
         notes = [why]
+    elif lost := lost_to_round_off(replicas):
+        values |= Tail("inconclusive", lost)._asdict()
+        values |= {"log10_error": math.nan} if has_underflowed(replicas) else {}
+        notes = [Note(f"There is no α. {lost}", "warning")]
     else:
         paper, warnings = _paper_estimate(replicas), list[str]()
         values |= asdict(paper)
         if replicas.far is None:
             tail, warnings = find_tail(replicas, theory)
-            values |= tail._asdict()
+            values |= allowing_for_rare_draws(tail, cell, theory)._asdict()
         elif TASKS[cell.task].noisy and not has_settled(replicas):
             warnings.append(UNSETTLED)
         warnings += _run_warnings(replicas, curve, diverged)
         remarks = drift_remarks(paper, cell.replicas, cell.k1) + _run_remarks(cell, far_out)
         notes = [Note(text, "warning") for text in warnings] + list(map(Note, remarks))
-    if replicas.far is not None and not why:
-        fields, said = far_fields(cell, replicas.far)
-        values, notes = values | fields, notes + said
-        if known := without_stationary_law(cell):
-            values |= known._asdict()
+        if replicas.far is not None:
+            far = vouched_for(replicas, theory)
+            fields, said = far_verdict(far, cell.clip is not None)
+            values, notes = values | fields, notes + said
+            if known := without_stationary_law(cell):
+                values |= known._asdict()
     if not TASKS[cell.task].has_teacher:
         notes.append(Note("The mixture has no teacher, so log10_error is null.", "absent"))
     if not TASKS[cell.task].gated and cell.algorithm != "sgd":
         notes.append(Note("Regression has no gate, so every algorithm is plain SGD."))
     if is_ready_made(cell.optimizer):
         notes.append(Note("The optimizer came with its own step size, so lr was not used."))
-    return values, notes + _theory_notes(theory), curve
+    survival = survival_of(judged_errors(replicas), far)
+    return Diagnosis(values, notes + _theory_notes(theory), curve, survival)
 
 
 def _paper_estimate(replicas: Replicas) -> BlockSum:
@@ -110,18 +127,6 @@ def _run_warnings(replicas: Replicas, curve: dict[str, np.ndarray], diverged: in
             warnings.append("The run has not converged: its error is still moving. Raise steps.")
     elif curve["log10_error"][-1] > curve["log10_error"][0] - 2:
         warnings.append("The run has not converged: its error is above 1% of the first.")
-    if cell.uses_optax and np.min(replicas.log_norm[:, -1]) < -340:
-        warnings.append("The error is below 1e-148, where an optimizer's float64 may underflow.")
-    wipes = cell.lr * cell.weight_decay == 1 and not (cell.momentum or cell.uses_optax)
-    if wipes and TASKS[cell.task].gated and RULES[cell.algorithm].gate == "prediction":
-        warnings.append(
-            "At lr × weight_decay = 1 a batch with no open gate sets w to 0, which SGD can leave "
-            "only by round-off. Change either."
-        )
-    # A clipped step is a smaller share of a large error.
-    clipped = math.log(cell.clip or math.inf) - float(np.median(replicas.log_norm[:, 0]))
-    if cell.lr * (1 if cell.uses_optax else math.exp(min(clipped, 0))) < _FINEST_LR:
-        warnings.append("Steps this small are near float32's resolution, and round-off may show.")
     return warnings
 
 

@@ -4,20 +4,14 @@ import math
 
 import numpy as np
 
-from relutail.diagnosis.tail import judged_errors
 from relutail.ensemble.reading import FarTail
 from relutail.gate.options import SURVIVAL_POINTS
-from relutail.gate.replicas import Replicas
 
 _GROUPS = 32  # of replicas, whose spread gives the error: one replica's steps are not independent
 _FEWEST_ABOVE = 10
 _PARTS = "log10_level", "log10_probability", "log10_probability_error"
 
 Curve = dict[str, np.ndarray]
-
-
-def survival(replicas: Replicas) -> dict[str, Curve]:
-    return survival_of(judged_errors(replicas), replicas.far)
 
 
 def survival_of(log_norm: np.ndarray, far: FarTail | None) -> dict[str, Curve]:

@@ -143,7 +143,8 @@ def _stationary(
     if clipped:
         return CLIPPED, []
     if lyapunov is None:
-        return without_theory(log_norm, late.size, rungs)
+        tail, warnings = without_theory(log_norm, late.size, rungs)
+        return Tail(tail.verdict, tail.reason), warnings  # a plateau's slope is not the index
 
     def bias(rung: Rung) -> float:
         teacher = float(np.median(replicas.teacher_norm))

@@ -10,7 +10,7 @@ from relutail.ensemble.curve import Density, doubts, error_of, joined
 from relutail.ensemble.ladder import End, Ladder
 from relutail.ensemble.shape import DECADE, Straight
 
-_WANTED_MARGIN, _WIDEST_MARGIN = 0.06, 0.25  # of the index
+_WANTED_MARGIN, WIDEST_MARGIN = 0.06, 0.25  # of the index
 _FURTHEST_PAST_GOAL = 8 * DECADE
 _LIGHT, _RAREST = 100 * DECADE, 1000 * DECADE  # in nats: where a steepening curve, or any, is left
 _LEAST_FALL = 3 * DECADE  # of a power law's probability, for it to be more than the body
@@ -54,6 +54,25 @@ class FarTail:
     log10_cutoff_level: float | None = None  # where a power-like stretch ends
     log10_cutoff_probability: float | None = None
     log10_probability_bound: float | None = None  # on all past the curve, if it is no power law
+
+    @property
+    def in_words(self) -> str:
+        """The reason, and any bound."""
+        if (bound := self.log10_probability_bound) is None:
+            return self.reason
+        end = _power(self.log10_level[-1])
+        return f"{self.reason} A norm past {end} has probability below {_power(bound)}."
+
+    def up_to(self, points: int) -> "FarTail":
+        """With only the first points of its curve, and the bound that the last of them gives."""
+        probability, error = self.log10_probability[:points], self.log10_probability_error[:points]
+        return replace(
+            self,
+            log10_level=self.log10_level[:points],
+            log10_probability=probability,
+            log10_probability_error=error,
+            log10_probability_bound=min(0.0, float(probability[-1] + 3 * error[-1])),
+        )
 
 
 def is_far_enough(ladder: Ladder) -> bool:
@@ -116,22 +135,19 @@ def read(ladder: Ladder) -> FarTail:
             log10_onset_probability=probability_at(onset),
         )
 
-    bound = min(0.0, float(probability[-1] + 3 * error[-1]))
-    found = replace(found, log10_probability_bound=bound)
-    past = f"past a norm of {_power(level[-1])} has probability below {_power(bound)}"
+    found = found.up_to(len(level))
     followed = ladder.end is not End.OUT_OF_STEPS and -rows[0, -1] > _LEAST_LIGHT_FALL
     if followed and (cut := shape.cut_off(density)) is not None:
         return replace(
             found,
             verdict="no-power-law",
-            reason=f"The tail is cut off near a norm of {_power(cut / DECADE)}: anything {past}.",
+            reason=f"The tail is cut off near a norm of {_power(cut / DECADE)}.",
             log10_cutoff_level=cut / DECADE,
             log10_cutoff_probability=probability_at(cut),
         )
     if followed and shape.steepens(density):
-        reason = f"The curve steepens to its end, and anything {past}."
-        return replace(found, verdict="no-power-law", reason=reason)
-    return replace(found, reason=f"{_OBSTACLES[ladder.end]}: any tail {past}.")
+        return replace(found, verdict="no-power-law", reason="The curve steepens to its end.")
+    return replace(found, reason=f"{_OBSTACLES[ladder.end]}.")
 
 
 def read_up_to_overflow(ladder: Ladder) -> FarTail:
@@ -154,7 +170,7 @@ def _power_law(ladder: Ladder, density: Density) -> Straight | None:
     if -density.log_survival()[0, -1] < _LEAST_FALL or shape.steepens(density):
         return None
     straight = shape.straight_end(ladder.measured, density)
-    return straight if straight and straight.margin < _WIDEST_MARGIN * straight.alpha else None
+    return straight if straight and straight.margin < WIDEST_MARGIN * straight.alpha else None
 
 
 def _is_past_a_cut_off(density: Density) -> bool:

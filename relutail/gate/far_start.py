@@ -16,7 +16,7 @@ from jax import Array, lax
 
 from relutail.devices import own_settings
 from relutail.ensemble.rounds import Chain
-from relutail.gate.chain import FIRST_SLOT, chain_of, data_of
+from relutail.gate.chain import FIRST_SLOT, Given, chain_of, parameters_of
 from relutail.gate.options import Cell
 from relutail.gate.replicas import InTraining
 
@@ -32,7 +32,8 @@ def log_norms_from_far_out(cell: Cell) -> np.ndarray:
     stride = -(-cell.steps // _MOST_RECORDS)
     with own_settings(chain.x64):
         run = _compiled(chain, stride, cell.steps // stride)
-        return np.asarray(run(data_of(cell, float(np.median(first.teacher_norm))), state)).T
+        given = Given(parameters_of(cell, float(np.median(first.teacher_norm))))
+        return np.asarray(run(given, state)).T
 
 
 @lru_cache(maxsize=16)
@@ -45,7 +46,7 @@ def _compiled(chain: Chain, stride: int, records: int) -> Any:
                 return chain.step(data, state, slots, first + jnp.int32(place))
 
             state = lax.fori_loop(0, stride, step, state)
-            return state, chain.level(state)
+            return state, chain.level(data, state)
 
         return lax.scan(record, state, stride * jnp.arange(records, dtype=jnp.int32))[1]
 

@@ -1,22 +1,29 @@
 """A cell's far tail: its engine's own step, as the chain of a weighted ensemble."""
 
 import math
+from typing import Any
 
+import jax
 import numpy as np
 from scipy import special
 
 from relutail.ensemble.population import ENSEMBLES
+from relutail.ensemble.reading import FarTail
 from relutail.ensemble.run import SLOTS, Climb, Snapshot
 from relutail.gate import plan
-from relutail.gate.chain import FIRST_SLOT, chain_of, data_of
+from relutail.gate.chain import FIRST_SLOT as FIRST_SLOT
+from relutail.gate.chain import Given, chain_of, parameters_of
+from relutail.gate.input_sample import moving_directions
+from relutail.gate.inputs import may_have_rare_draws
+from relutail.gate.optimizers import changes_with_time
 from relutail.gate.options import Cell
 from relutail.gate.replicas import InTraining
+from relutail.gate.sharp_batches import sharp_batches
 from relutail.gate.tasks import TASKS
-
-__all__ = ["FIRST_SLOT", "REACH_OF_OWN_CODE", "CellClimb", "teacher_norm", "work"]
 
 # Norms that a power law must pass. The user's own optimiser may hide a clip.
 _LEAST_REACH, REACH_OF_OWN_CODE, _CLIPS_TO_PASS = 1e8, 1e12, 1e3
+_LEAP = 4.0  # e-folds: twice what one sharp batch may raise the level by
 _USUAL_SHARE = 0.02  # of the most steps, that a climb takes
 _MOST_VALUES, _MOST_STEPS = 6e10, 1_000_000
 
@@ -26,18 +33,34 @@ class CellClimb(Climb):
 
     def __init__(self, trained: InTraining, snapshot: Snapshot | None = None) -> None:
         self.cell, self._trained = (cell := trained.cell), trained
+        sharp = sharp_batches(cell) if may_have_rare_draws(cell.inputs) else None
+        directions = moving_directions(cell)
+        self.still_directions = 0 if directions is None else cell.d - directions.shape[1]
         super().__init__(
-            chain_of(cell),
-            data_of(cell, teacher_norm(cell)),
-            trained.state,
+            chain_of(cell, tilted=sharp is not None),
+            Given(parameters_of(cell, teacher_norm(cell)), sharp, directions),
+            _typical(trained) if has_one_direction(cell) else trained.state,
             seed=cell.seed,
             most_steps=most_steps(cell),
             beyond=math.log(_reach(cell)),
+            leap=_LEAP if sharp else 0.0,
             snapshot=snapshot if snapshot and "climbing" in snapshot else None,
         )
 
     def snapshot(self) -> Snapshot:
         return self._trained.snapshot() | super().snapshot() | {"climbing": np.array(True)}
+
+
+def obstacle(cell: Cell) -> FarTail | None:
+    """What stands for the result, if the cell's chain has no stationary law to climb."""
+    weights = np.zeros(cell.d)
+    if not cell.uses_optax or not changes_with_time(cell.optimizer, cell.lr, weights, cell.steps):
+        return None
+    reason = (
+        "The optimizer's step still changes with time, as under a schedule, so the chain is not "
+        "stationary. Give it a step size that is constant after the last step."
+    )
+    return FarTail("inconclusive", reason, 0, stationary=False)
 
 
 def work(cell: Cell) -> float:
@@ -53,6 +76,24 @@ def teacher_norm(cell: Cell) -> float:
     if not TASKS[cell.task].has_teacher:
         return 0.0
     return cell.teacher_norm or math.sqrt(special.chdtri(cell.d, 0.5))
+
+
+def teacher_matters(cell: Cell) -> bool:
+    """Whether the law of the error depends on the teacher."""
+    task = TASKS[cell.task]
+    return task.has_teacher and (task.gated or cell.weight_decay > 0)
+
+
+def has_one_direction(cell: Cell) -> bool:
+    """Whether the slots' teachers share a direction too: a user's inputs may favour some."""
+    return callable(cell.inputs) and cell.d > 1 and teacher_matters(cell)
+
+
+def _typical(trained: InTraining) -> Any:
+    """The state of the replica whose late error is the median."""
+    late = trained.history[:, len(trained.steps) // 2 :, 0].mean(axis=1)
+    row = np.argsort(late)[len(late) // 2]
+    return jax.tree.map(lambda leaf: leaf[row : row + 1], trained.state)
 
 
 def most_steps(cell: Cell) -> int:

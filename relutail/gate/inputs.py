@@ -49,6 +49,12 @@ def input_law(inputs: str | Sampler) -> InputLaw:
     return INPUTS[inputs] if isinstance(inputs, str) else InputLaw(inputs)
 
 
+def may_have_rare_draws(inputs: str | Sampler) -> bool:
+    """Whether single draws may be far larger than the usual ones, as a Gaussian's are not."""
+    fourth_moment = input_law(inputs).fourth_moment
+    return fourth_moment is None or fourth_moment > 3
+
+
 def check_sampler(sampler: Sampler, shape: tuple[int, int]) -> None:
     wanted = "inputs must be a JAX function (key, shape) -> array of that shape"
     try:

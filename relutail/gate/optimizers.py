@@ -23,6 +23,7 @@ _NEEDS_THE_LOSS = (
     "here. Choose another, such as adam; L-BFGS runs without its line search, as "
     "optimizer=lambda lr: optax.lbfgs(lr, linesearch=None)."
 )
+_STEADY = 1e-3  # a step that changes by less is taken to be constant
 # These move the real coordinates in the same way when further ones are appended, whose weights and
 # gradients are 0. One that averages over coordinates, as Adafactor does, would not.
 IGNORE_PADDING = (
@@ -109,6 +110,34 @@ def takes_lr_as_data(optimizer: Any, d: int) -> bool:
     except Exception:  # `check_runs` tells any fault that remains once lr is a number
         return False
     return True
+
+
+def changes_with_time(optimizer: Any, lr: float, weights: Any, first_step: int) -> bool:
+    """Whether its step depends on the count of steps, from `first_step` on, as a schedule's does.
+
+    Optax keeps such counts in the integer scalars of its state. Of `weights`, which may be any
+    pytree, only the shapes are used.
+    """
+    if isinstance(optimizer, str) or is_among(optimizer, BOUNDED_STEPS):
+        return False  # any corrections for bias die away while the ensemble settles
+    # The offsets share no period, and reach as far as any climb does.
+    counts = first_step + np.unique(np.geomspace(1, 1e6, 64).astype(np.int32)) - 1
+    with devices.own_settings(x64=True):
+        made = build(optimizer, lr)
+
+        def change_at(count: jax.Array) -> jax.Array:
+            def counted(leaf: jax.Array) -> jax.Array:
+                return (
+                    count.astype(leaf.dtype) if leaf.dtype.kind == "i" and not leaf.ndim else leaf
+                )
+
+            ones = jax.tree.map(lambda leaf: jnp.ones(jnp.shape(leaf)), weights)
+            memory = jax.tree.map(jnp.asarray, without_keys(made.init(ones)))
+            change, _ = update(made, ones, jax.tree.map(counted, memory), ones)
+            return jnp.stack([jnp.abs(leaf).sum() for leaf in jax.tree.leaves(change)])
+
+        changes = np.asarray(jax.jit(partial(jax.lax.map, change_at))(counts))
+    return not np.allclose(changes, changes[-1], rtol=_STEADY, atol=0)
 
 
 def first_memory(made: Any, weights: Any, seed: int, rows: slice) -> Any:

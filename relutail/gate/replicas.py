@@ -34,6 +34,7 @@ class Replicas:
     teacher_norm: np.ndarray
     raw: dict[str, np.ndarray]  # if asked for: last (over exp(last_scale)), start and teacher
     far: FarTail | None = None  # if asked for
+    still_directions: int = 0  # that the inputs hardly move, and that its norm leaves out
 
 
 class InTraining:

@@ -75,13 +75,17 @@ def run(
         cell, before = training.cell, 0.0
         if not cell.far_tail:
             return training.finish(with_samples)
+        if far := far_tail.obstacle(cell):
+            report(far_tail.work(cell))
+            return replace(training.finish(with_samples), far=far)
         climb, checkpoints = CellClimb(training, snapshots.get(cell)), pacing.Timer()
         for share in climb.stretches():
             report(max(share - before, 0) * far_tail.work(cell))
             before = max(before, share)
             if share < 1:
                 checkpoints.run_if_due(lambda: paused([climb]))
-        return replace(training.finish(with_samples), far=climb.finish())
+        finished = training.finish(with_samples)
+        return replace(finished, far=climb.finish(), still_directions=climb.still_directions)
 
     with ThreadPoolExecutor(_PROGRAMS_AHEAD) as compilers, ThreadPoolExecutor(1) as trainer:
         try:

@@ -207,3 +207,22 @@ def test_an_accelerators_program_finds_the_index_too(engine):
             **SMALL | {"task": "noisy", "lr": 0.9}, engine=engine, far_tail=True
         )
     assert_finds_theorys_index(run)
+
+
+def test_only_a_schedule_that_still_moves_counts_as_a_change_with_time():
+    def warmed_up(lr):
+        return optax.sgd(optax.linear_schedule(0, lr, 100), momentum=0.9)
+
+    assert optimizers.changes_with_time(warmed_up, 0.1, np.zeros(3), first_step=50)
+    for steady in warmed_up, optax.adam, clipped_at_1e6, optax.adam(0.1):
+        assert not optimizers.changes_with_time(steady, 0.1, np.zeros(3), first_step=8000)
+
+
+@slow
+def test_a_schedule_that_still_moves_gets_no_far_tail():
+    def cyclic(lr):
+        return optax.sgd(lambda step: lr * (0.8 + 0.4 * (step % 2)))
+
+    with pytest.warns(UserWarning, match="still changes with time"):
+        run = relutail.simulate(**SMALL, optimizer=cyclic, far_tail=True)
+    assert run.verdict == "inconclusive" and np.isnan(run.alpha_tail + run.log10_probability_bound)

@@ -139,3 +139,12 @@ def test_the_mixtures_closed_forms_match_a_sample():
     drawn = (0.5 * (np.maximum(x @ w, 0) - y) ** 2, (x @ w > 0) != y)
     for exact, values in zip(mixture_risks(cell, norm, w[0] / norm), drawn, strict=True):
         assert abs(exact - values.mean()) < 4 * values.std() / np.sqrt(n)
+
+
+@pytest.mark.parametrize(
+    "options", [{"lr": 1e-8}, {"lr": 0.5, "weight_decay": 2}], ids=["lost steps", "wiped weights"]
+)
+def test_figures_that_round_off_would_decide_are_withheld(options):
+    with pytest.warns(UserWarning, match="no α.*round-off"):
+        run = relutail.simulate(task="noisy", d=10, b=4, steps=200, **options)
+    assert run.verdict == "inconclusive" and np.isnan([run.alpha, run.alpha_tail]).all()

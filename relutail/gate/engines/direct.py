@@ -10,7 +10,7 @@ from relutail.gate.engines.clock import Clock
 from relutail.gate.engines.draws import Stream
 from relutail.gate.engines.program import Program
 from relutail.gate.engines.update import State, descend
-from relutail.gate.inputs import input_law
+from relutail.gate.inputs import Sampler, input_law
 from relutail.gate.tasks import Parameters, Seen, residual
 
 
@@ -26,9 +26,8 @@ def take_stride(
         number = numbers[place]
 
         def one_replica(p: Parameters, state: State) -> State:
-            drawn = gradient(program, p, state, *_batch(program, p, state.axis, number))
-            norm = jnp.sqrt(jnp.dot(state.error, state.error))
-            return descend(program, p, state, drawn, norm, number >= clock.window_opens)
+            z = inputs(program.inputs, (program.b, program.d), p.key, number)
+            return step(program, p, state, z, number, number >= clock.window_opens)
 
         moved = jax.vmap(one_replica)(p, state)
         return clock.if_live(number, moved, state) if program.accelerator else moved
@@ -36,6 +35,15 @@ def take_stride(
     begin, end = (0, len(numbers)) if program.accelerator else clock.live(numbers)
     state = lax.fori_loop(begin, end, take_step, state)
     return jax.tree.map(lambda leaf: leaf.reshape(*block, *leaf.shape[1:]), state), None
+
+
+def step(
+    program: Program, p: Parameters, state: State, z: Array, number: Array, averaging: Array
+) -> State:
+    """One replica's step, on the batch that the standard draws `z` make."""
+    drawn = gradient(program, p, state, *_batch(program, p, state.axis, z, number))
+    norm = jnp.sqrt(jnp.dot(state.error, state.error))
+    return descend(program, p, state, drawn, norm, averaging)
 
 
 def gradient(
@@ -52,18 +60,23 @@ def gradient(
     return jnp.dot(r, x) / len(x)
 
 
-def _batch(program: Program, p: Parameters, axis: Array, number: Array) -> tuple[Array, ...]:
-    b, d = program.b, program.d
-    if program.inputs == "normal":
+def inputs(law: str | Sampler, shape: tuple[int, int], key: draws.Key, number: Array) -> Array:
+    """The standard draws of the replica with this `key`, at this step."""
+    b, d = shape
+    if law == "normal":
         index = jnp.arange(-(-b * d // 2), dtype=jnp.uint32)
-        pairs = draws.normal_pairs(p.key, number, Stream.INPUTS, index)
+        pairs = draws.normal_pairs(key, number, Stream.INPUTS, index)
         both = jnp.where(np.array([[True], [False]]), pairs.real, pairs.imag)  # a stack that fuses
-        z = both.ravel()[: b * d].reshape(b, d)
-    else:
-        words = jnp.stack(draws.bits(p.key, number, Stream.INPUTS))
-        key = jax.random.wrap_key_data(words, impl="threefry2x32")
-        z = input_law(program.inputs).sample(key, (b, d)).astype(jnp.float32)
+        return both.ravel()[: b * d].reshape(b, d)
+    words = jnp.stack(draws.bits(key, number, Stream.INPUTS))
+    own_key = jax.random.wrap_key_data(words, impl="threefry2x32")
+    return input_law(law).sample(own_key, shape).astype(jnp.float32)
 
+
+def _batch(
+    program: Program, p: Parameters, axis: Array, z: Array, number: Array
+) -> tuple[Array, ...]:
+    b = program.b
     examples = jnp.arange(b, dtype=jnp.int32)
     label_noise, heads = jnp.zeros(b, jnp.float32), jnp.zeros(b, bool)
     if program.task.noisy:

@@ -45,6 +45,7 @@ class Stream(IntEnum):
     KEPT_COORDINATES = 3
     OTHER_COORDINATES = 4
     BATCH_ENERGY = 5
+    SHARP_BATCHES = 6
 
 
 class Attempts(NamedTuple):

@@ -1,0 +1,71 @@
+"""Importance sampling of the rare, sharp batches that may set a tail's index.
+
+An ensemble's bin holds a few slots, and would wait thousands of steps for such a batch. So the
+sharpest are found beforehand in a large sample, and take the place of a share of the fresh draws.
+Each has the weight that its frequency in the sample gives it, and a fresh batch that is as sharp
+has none. Each ensemble has its own part of the sample, so their spread includes its error.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from relutail.ensemble.population import ENSEMBLES
+from relutail.gate import input_sample
+from relutail.gate.options import Cell
+
+_RARE = 2**-8  # of the batches
+_MOST_KEPT, _TICKETS = 2**12, 2**16  # in each ensemble
+_SHARE = 2**-4  # of the steps
+_ROUND_OFF = 1e-4  # two programs may give one batch a sharpness that differs by less
+
+
+class SharpBatches(NamedTuple):
+    """It is data to a compiled program."""
+
+    numbers: Any  # (ensembles, tickets): batches of the sample, each as often as its chance has it
+    log_weights: Any
+    least: Any  # they stand for all batches whose sharpness lies between these two
+    most: Any
+
+    def choose(self, ensemble: Array, words: tuple[Array, Array]) -> tuple[Array, Array, Array]:
+        """From two random words: whether to take a sharp batch, its number, and its log weight."""
+        place = ensemble, words[1] % _TICKETS
+        return words[0] < np.uint32(_SHARE * 2**32), self.numbers[place], self.log_weights[place]
+
+    def log_weight_of_fresh(self, x: Array) -> Array:
+        own = sharpness(x)
+        return jnp.where((own > self.least) & (own <= self.most), -jnp.inf, -np.log1p(-_SHARE))
+
+
+def sharpness(x: Array) -> Array:
+    """The trace of a batch's curvature, which bounds its largest eigenvalue and costs far less."""
+    return (x * x).sum() / len(x)
+
+
+def sharp_batches(cell: Cell) -> SharpBatches | None:
+    """None if the sharpest batches are common ones."""
+    scores = np.concatenate(list(input_sample.measured(cell, jax.vmap(sharpness))))
+    each = len(scores) // ENSEMBLES
+    scores = scores[: each * ENSEMBLES].reshape(ENSEMBLES, each)
+    if (kept := min(int(each * _RARE), _MOST_KEPT)) < 1 or not np.isfinite(scores).all():
+        return None
+    least = np.partition(scores, -kept * ENSEMBLES, axis=None)[-kept * ENSEMBLES] * (1 + _ROUND_OFF)
+    numbers, log_weights = np.zeros((ENSEMBLES, _TICKETS), np.int32), []
+    for ensemble, own in enumerate(scores):
+        rare = np.flatnonzero(own > least)
+        if not len(rare):
+            return None
+        # Each decade of rarity gets as many tickets as the next, and each batch at least one.
+        rare = rare[np.argsort(-own[rare], kind="stable")]
+        claims = np.cumsum(1 / np.arange(1, len(rare) + 1))
+        held = 1 + np.diff(np.rint(claims / claims[-1] * (_TICKETS - len(rare))), prepend=0)
+        numbers[ensemble] = np.repeat(ensemble * each + rare, held.astype(int))
+        log_weights.append(np.repeat(np.log(_TICKETS / (held * each * _SHARE)), held.astype(int)))
+    most = scores.max() * (1 + _ROUND_OFF)
+    return SharpBatches(
+        *map(jnp.asarray, (numbers, np.array(log_weights, np.float32), least, most))
+    )
