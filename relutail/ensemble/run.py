@@ -25,7 +25,9 @@ class Climb:
     `start` holds any number of the chain's states, best near its stationary law. The climb takes
     about `most_steps` at most, in each of `ENSEMBLES` × `slots` slots. It calls a tail a power law
     only after following it for eight decades, and past the level `beyond`. Windows overlap by
-    `leap` where they can: give it if rare steps may rise much further than the usual ones.
+    `leap` where they can: give it if rare steps may rise much further than the usual ones. If those
+    are known to be short and drawn often, `leaps_are_met`: windows that disagree then only widen
+    the errors, and do not end the climb.
     """
 
     def __init__(
@@ -38,10 +40,12 @@ class Climb:
         most_steps: int = 500_000,
         beyond: float = -math.inf,
         leap: float = 0.0,
+        leaps_are_met: bool = False,
         slots: int = SLOTS,
         snapshot: Snapshot | None = None,
     ) -> None:
         self._seed, self._most_steps, self._beyond, self._leap = seed, most_steps, beyond, leap
+        self._leaps_are_met = leaps_are_met
         self._population, self.ladder = Population(chain, data, start, slots), Ladder()
         if snapshot is not None:
             self._population.restore(snapshot)
@@ -74,7 +78,15 @@ class Climb:
             ladder.end = End.OVERFLOWED
             return
         square_rise = float(tally.square_rise.mean())
-        steer(ladder, tally.log_mass, square_rise, tally.level, self._beyond, self._leap)
+        steer(
+            ladder,
+            tally.log_mass,
+            square_rise,
+            tally.level,
+            self._beyond,
+            self._leap,
+            self._leaps_are_met,
+        )
         if not ladder.end and ladder.steps >= self._most_steps:
             ladder.end = End.OUT_OF_STEPS
         if ladder.end:

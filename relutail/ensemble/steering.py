@@ -35,6 +35,7 @@ def steer(
     level: np.ndarray,
     beyond: float,
     leap: float = 0.0,
+    leaps_are_met: bool = False,
 ) -> None:
     """Take in a stretch. A new `ladder.window` has no tallies."""
     if ladder.window == PLAIN:
@@ -55,7 +56,7 @@ def steer(
     if count == 4 and ladder.refits < _MOST_REFITS:
         _narrow_if_steep(ladder, step_rise)
     elif count >= burn_in + 2 * half:
-        _conclude(ladder, half, square_rise, step_rise, leap)
+        _conclude(ladder, half, square_rise, step_rise, leap, leaps_are_met)
 
 
 def _after_plain_steps(ladder: Ladder, level: np.ndarray, beyond: float) -> None:
@@ -95,7 +96,14 @@ def _narrow_if_steep(ladder: Ladder, step_rise: float) -> None:
         _refit(ladder, fitted(window.low, window.floor, width, ladder.slope, step_rise))
 
 
-def _conclude(ladder: Ladder, half: int, square_rise: float, step_rise: float, leap: float) -> None:
+def _conclude(
+    ladder: Ladder,
+    half: int,
+    square_rise: float,
+    step_rise: float,
+    leap: float,
+    leaps_are_met: bool,
+) -> None:
     window, first = ladder.window, ladder.window.first_compared
     shares, halves = ladder.shares(2 * half, first), ladder.halves(half)
     bins = judging.readable_bins(shares, first)
@@ -125,7 +133,7 @@ def _conclude(ladder: Ladder, half: int, square_rise: float, step_rise: float, l
         if takes_over:
             ladder.measured[-1] = before[-1]._replace(top=handover + window.width)
         ladder.measured.append(Measured(window, top, halves))
-        if _leaps(ladder):
+        if not leaps_are_met and _leaps(ladder):
             ladder.measured, ladder.end = before, End.LEAPS
         elif reading.is_far_enough(ladder):
             ladder.end = End.FAR_ENOUGH

@@ -44,6 +44,7 @@ class CellClimb(Climb):
             most_steps=most_steps(cell),
             beyond=math.log(_reach(cell)),
             leap=_LEAP if sharp else 0.0,
+            leaps_are_met=sharp is not None,
             snapshot=snapshot if snapshot and "climbing" in snapshot else None,
         )
 
