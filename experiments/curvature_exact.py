@@ -13,19 +13,19 @@ def without_flat_directions(factors: np.ndarray) -> np.ndarray:
     return factors @ vectors[singular > 1e-6 * singular[0]].T
 
 
-def lr_infinite_variance(factors: np.ndarray, b: int) -> float:
+def lr_infinite_variance(factors: np.ndarray, b: int, decay: float = 0.0) -> float:
     """E[A ⊗ A] = I − η C + η² D reaches radius 1 where 1 / η is the top eigenvalue of C⁻¹D."""
     factors = without_flat_directions(factors)
     n, _, d = factors.shape
     listed = factors.reshape(-1, d)
     h = (listed**2).sum(axis=0) / n
-    scale = (h[:, None] + h) ** -0.5
+    scale, mean = (h[:, None] + h + 2 * decay) ** -0.5, np.outer(h + decay, h + decay)
 
     def apply(vector):
         shape = scale * vector.reshape(d, d)
         inner = (listed @ shape).reshape(factors.shape) @ factors.swapaxes(1, 2)
         own = listed.T @ (inner @ factors).reshape(-1, d) / n
-        return (scale * ((1 - 1 / b) * np.outer(h, h) * shape + own / b)).ravel()
+        return (scale * ((mean - np.outer(h, h) / b) * shape + own / b)).ravel()
 
     operator = scipy.sparse.linalg.LinearOperator((d * d, d * d), apply, dtype=float)
     return (

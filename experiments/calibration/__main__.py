@@ -31,9 +31,9 @@ def main() -> int:
     warnings.simplefilter("ignore", UserWarning)  # a warning does not excuse a wrong number
     trials = []
     for seed in range(arguments.first, arguments.first + (arguments.count or count)):
-        began = time.perf_counter()
+        began = time.process_time()
         trials.append(trial := module.trial(seed))
-        print(f"{seed:5d} {time.perf_counter() - began:5.1f} s  {trial.problem}")
+        print(f"{seed:5d} {time.process_time() - began:5.1f} s  {trial.problem}")
         for line in (*trial.answers, *(f"WRONG: {fault}" for fault in trial.faults)):
             print(f"{'':15}{line}", flush=True)
 

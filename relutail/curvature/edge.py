@@ -2,32 +2,29 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from relutail.curvature.folding import folded
-from relutail.curvature.rare import RareBatches
+from relutail.curvature import parts
+from relutail.curvature.folding import directions_needed, folded
+from relutail.curvature.second_moment import SecondMoment
 from relutail.curvature.subspace import Subspace
-from relutail.curvature.walk import CurvatureWalk
 from relutail.notes import Note
-from relutail.theory.particles import Population, WithError
+from relutail.theory.critical import Critical
+from relutail.theory.roots import MOST_RELATIVE_ERROR, Above, Growth, Part, Recursion, WithError
+from relutail.theory.scalar import Law
 
 _DIRECTIONS = 64  # for the particles
-_TOO_UNSURE, _TOO_FOLDED = 0.03, 0.5
-_FINITE_RUN = 0.003  # so near lr_diverges, growth is too slow for a run of particles to see
-_FAR = 0.25  # in e-folds of η from α = 2: further off, the fast directions alone decide
-_TRUSTED_INDEX = 3.0  # near 2, the exact second moment corrects for batches that were not drawn
+_WORTH_MORE_DIRECTIONS = 0.03  # a relative error of the step sizes
+_NUDGE = 1.03  # of the step size, for the slope of the growth
 
 _DIVERGES = (
     "The Lyapunov exponent is positive: SGD leaves this minimum, and has no stationary law here. "
     "The real model may settle at a flatter one."
 )
 _MAY_DIVERGE = "The Lyapunov exponent is within two standard errors of 0: SGD may leave."
-_RARE = (
-    "Rare batches, which hold one sharp example several times, would alone give α ≈ {:.2g}. "
-    "Particles do not draw them."
-)
 SLOW = (
     "A negative Lyapunov exponent is that of the slowest direction followed. The model has flatter "
     "ones, which bring its own nearer to 0."
@@ -36,7 +33,7 @@ SLOW = (
 
 @dataclass(frozen=True)
 class Edge:
-    """None means undefined; `notes` says why. Fields ending in `_error` are standard errors."""
+    """None means undefined; `notes` says why. An `_error` is a standard error with the bias."""
 
     lr: float
     b: int
@@ -66,77 +63,161 @@ def as_fields(**estimates: WithError) -> dict[str, Any]:
     }
 
 
+@dataclass(frozen=True)
+class _Rescaled:
+    """A part of a folded model, with step sizes scaled to keep α = 2 where the whole has it."""
+
+    part: Part
+    scale: float
+
+    def growth(self, lr: float, s: float, pilot: bool) -> Growth:
+        return self.part.growth(lr * self.scale, s, pilot)
+
+    def index(self, lr: float, below: float) -> WithError | Above:
+        return self.part.index(lr * self.scale, below)
+
+    def lr_where_growth_stops(self, s: float, below: float) -> WithError:
+        value, error = self.part.lr_where_growth_stops(s, below * self.scale)
+        return WithError(value / self.scale, error / self.scale)
+
+
 class AtBatchSize:
-    """The particles for one batch size, which every step size shares."""
+    """The recursion for one batch size, which every step size shares.
+
+    Two approximations come before the particles, and the error of each is measured by making it
+    coarser: the sketch with half of its directions, and the folded model with half of its own.
+    """
 
     def __init__(
-        self, subspace: Subspace, b: int, unit: float, size: int, effort: float, seed: int
+        self,
+        subspace: Subspace,
+        scalars: tuple[list[Law], SecondMoment | None],
+        b: int,
+        unit: float,
+        size: int,
+        effort: float,
+        seed: int,
     ) -> None:
         """`unit` is the sketch's, and `size` counts the model's parameters."""
-        moment, critical = subspace.moment, subspace.criticals[b]
-        most = _DIRECTIONS if effort >= 1 else _DIRECTIONS // 2
-        small, self._share = folded(moment, critical, most, np.random.default_rng(seed))
-        own = small.critical(b) if self._share else critical
-        self._walk = CurvatureWalk(small, own, b, effort, seed)
-        self._rare = RareBatches(small, b)
-        self._population = Population(self._walk, seed, kinked=True)
-        # The small model's step sizes are scaled, so that it has α = 2 where the whole one does.
-        self._critical, self._scale = own.lr, unit * own.lr / critical.lr
+        moment, self._b, self._unit = subspace.moment, b, unit
+        self._effort, self._seed = effort, seed
         value, error = subspace.lr_infinite_variance(b)
         self.lr_infinite_variance = WithError(value / unit, error / unit)
-        self._unsure = error / value
-        # How far the small model may be off, for each e-fold of η away from α = 2.
-        pool = math.sqrt(math.log2(2 * b) / self._walk.pool_size)
-        self._distortion = math.hypot(min(4 * self._share, 1), own.lr / critical.lr - 1, pool)
+
+        laws, self._rest = scalars
+        self._scalars: list[Part] = [
+            _Rescaled(part, unit) for part in parts.scalar_parts(laws, moment, b)
+        ]
+        self._folded: list[Part] = []
+        self._folded_to = 0
+        if self._rest is not None:
+            self._critical = subspace.criticals[b] if not laws else self._rest.critical(b)
+            most = _DIRECTIONS if effort >= 1 else _DIRECTIONS // 2
+            count = directions_needed(self._rest, self._critical, most)
+            self._folded, self._folded_to = self._particles(self._rest, self._critical, count, 0)
+        self._recursion = Recursion([*self._scalars, *self._folded])
+        # Where the particles follow the whole model, they do not rest on its critical step size.
+        self._unsure = error / value if self._folded_to or not subspace.is_exact else 0.0
+
         self._slowest, self._beta = unit * moment.curvatures.min(), moment.setting.momentum
-        self._has_flat = bool(moment.bath) or len(moment.values) < size
-        self._misses_slowest = bool(self._share)
+        self._has_bath = bool(moment.bath)
+        self._has_flat = self._has_bath or len(moment.values) < size
+        self._misses_slowest = bool(self._folded_to)
         if self._has_flat and moment.setting.decay:  # which then damps the flat directions too
             self._slowest = min(self._slowest, unit * moment.setting.decay)
             self._has_flat, self._misses_slowest = False, True
 
     def lr_diverges(self) -> WithError:
-        value, error = self._population.lr_where_growth_stops(0.0, self._critical)
-        value = max(value, self._critical) if math.isfinite(value) else value
-        return WithError(
-            value / self._scale,
-            math.hypot(error, value * self._off(value), _FINITE_RUN * value) / self._scale,
-        )
+        found, part = self._recursion.lr_and_part(0.0)
+        if math.isnan(found.value):
+            return found
+        if self._folded_to:
+            past = _NUDGE * found.value
+            slope = _slope(part, past, 0.0, True)
+            found = found.widened(found.value * self._folding(part, past, 0.0, True) / slope)
+        found = found.widened(self._unsure * found.value)
+        if not found.error < MOST_RELATIVE_ERROR * found.value:
+            return WithError(math.nan, math.nan)
+        return found._replace(value=max(found.value, self.lr_infinite_variance.value))
 
     def at(self, lr: float) -> tuple[dict[str, Any], list[Note]]:
-        own, notes, lyapunov = lr * self._scale, self._warnings(), self._lyapunov(lr)
-        found = as_fields(lyapunov=lyapunov)
-        # Where the variance is finite, the exponent is negative, however small.
-        if own > self._critical and lyapunov.value > -2 * lyapunov.error:
-            is_sure = lyapunov.value > 2 * lyapunov.error
-            return found, [*notes, Note(_DIVERGES if is_sure else _MAY_DIVERGE)]
-        notes += [Note(SLOW)] * self._has_flat
-        if own > self._critical and (self._misses_slowest or self._decays(lr) < 3):
-            found = as_fields(lyapunov=max(lyapunov, self._slowest_decay(lr)))
-        index, ceiling = self._population.index(own), self._rare.index(own)
-        if isinstance(index, WithError) and index.value < max(1.15 * ceiling, _TRUSTED_INDEX):
-            return found | as_fields(alpha=self._with_model_error(index, own)), notes
-        above = index.value if isinstance(index, WithError) else index
-        if ceiling < above:
-            above = math.floor(ceiling * 0.75)
-            notes.append(Note(_RARE.format(ceiling)))
-        above = max(above, 2.0) if own < self._critical else above
-        notes.append(Note(f"α is above {above:g}: particles cannot resolve higher moments."))
-        return found | {"alpha_above": float(above)}, notes
+        found, notes = self._at(lr)
+        if self._has_bath and self._unsure > _WORTH_MORE_DIRECTIONS:
+            text = (
+                f"Too few directions were followed to know the step sizes to better than "
+                f"{self._unsure:.0%}. More directions, or fewer examples, would narrow the errors."
+            )
+            notes.append(Note(text))
+        return found, notes
+
+    def _at(self, lr: float) -> tuple[dict[str, Any], list[Note]]:
+        limit, error = self.lr_infinite_variance
+        lyapunov = self._lyapunov(lr)
+        if lr > limit and lyapunov.value > 2 * lyapunov.error:
+            return as_fields(lyapunov=lyapunov), [Note(_DIVERGES)]
+        index = self._index(lr)
+        if isinstance(index, Above) and lr < limit - 3 * error:
+            index = max(index, Above(2.0))
+        if not index.value and lyapunov.value > -2 * lyapunov.error:
+            return as_fields(lyapunov=lyapunov), [Note(_MAY_DIVERGE)]
+        if self._misses_slowest:
+            lyapunov = self._slowest_decay(lr)
+        found, notes = as_fields(lyapunov=lyapunov), [Note(SLOW)] * self._has_flat
+        if isinstance(index, WithError):
+            return found | as_fields(alpha=index), notes
+        notes.append(Note(f"α is above {index.value:g}: higher moments are not resolved."))
+        return found | {"alpha_above": index.value}, notes
+
+    def _particles(
+        self, moment: SecondMoment, critical: Critical, count: int, stream: int
+    ) -> tuple[list[Part], int]:
+        """The parts, and the number of directions that they were folded to, if they were."""
+        small = folded(moment, critical, count, np.random.default_rng([self._seed, stream]))
+        own = critical if small is moment else small.critical(self._b)
+        found = parts.particle_parts(small, own, self._b, self._effort, self._seed)
+        scale = self._unit * own.lr / critical.lr
+        return [_Rescaled(part, scale) for part in found], (small is not moment) * len(small.values)
+
+    @cached_property
+    def _coarse(self) -> list[Part]:
+        assert self._rest is not None
+        return self._particles(self._rest, self._critical, max(self._folded_to // 2, 4), 1)[0]
+
+    def _folding(self, part: Part, lr: float, s: float, pilot: bool) -> float:
+        """What folding does to the growth. A bias that goes as 1 / directions is as large as its
+        change when they are halved."""
+        if not self._folded_to or part not in self._folded:
+            return 0.0
+        coarse = self._coarse[self._folded.index(part)]
+        one, other = part.growth(lr, s, pilot), coarse.growth(lr, s, pilot)
+        return abs(one.rate - other.rate)
+
+    def _index(self, lr: float) -> WithError | Above:
+        index, part = self._recursion.index_and_part(lr)
+        if isinstance(index, Above):
+            return index
+        if self._unsure:
+            # The slopes are taken past the root, clear of any kink in the growth.
+            s = 1.1 * index.value
+            for pilot in True, False:
+                here, there = (part.growth(lr, s * f, pilot) for f in (1, 1.2))
+                if there.rate - here.rate > 4 * there.error:
+                    break
+            slope = max(there.rate - here.rate, 1e-100) / (0.2 * s)
+            shifts = self._unsure * _slope(part, lr, s, pilot), self._folding(part, lr, s, pilot)
+            index = index.widened(math.hypot(*shifts) / slope)
+        if index.error < MOST_RELATIVE_ERROR * index.value:
+            return index
+        return Above(max(math.floor(10 * (index.value - 3 * index.error)) / 10, 0.0))
 
     def _lyapunov(self, lr: float) -> WithError:
-        own = lr * self._scale
-        if own > self._critical:
-            return self._widened(self._population.lyapunov(own), self._shift(own, 0.0))
-        if self._misses_slowest:
+        if self._misses_slowest and lr < self.lr_infinite_variance.value:
             return self._slowest_decay(lr)
-        found = self._population.lyapunov(own)
-        noise = max((own / self._critical) ** 8, 0.1)  # which moves the rate only near α = 2
-        return self._widened(found, noise * found.value / (2 + 2 * self._decays(lr) ** 2))
-
-    def _decays(self, lr: float) -> float:
-        """The slowest direction's e-folds in a run of particles, which needs several to settle."""
-        return lr * self._slowest * self._walk.steps / (1 - self._beta)
+        found, part = self._recursion.lyapunov_and_part(lr)
+        if not self._unsure:
+            return found
+        sketched = self._unsure * _slope(part, lr, 0.0, True)
+        return found.widened(sketched, self._folding(part, lr, 0.0, True))
 
     def _slowest_decay(self, lr: float) -> WithError:
         """The slowest direction sets a negative exponent, though the particles may not see it.
@@ -145,46 +226,8 @@ class AtBatchSize:
         rate = -abs(math.log(abs(roots).max() or 1e-30))
         return WithError(rate, -rate)
 
-    def _off(self, lr: float) -> float:
-        """The relative error of a step size, beyond the particles' own."""
-        distance = min(abs(math.log(lr / self._critical)), _FAR)
-        return math.hypot(self._unsure, self._distortion * distance)
 
-    def _shift(self, lr: float, s: float, pilot: bool = True) -> float:
-        """What that error does to the growth."""
-        here, there = (self._population.growth(lr * f, s, pilot).rate for f in (1, 1.03))
-        return self._off(lr) * (there - here) / math.log(1.03)
-
-    def _with_model_error(self, index: WithError, lr: float) -> WithError:
-        """The same error, through the growth's slope in s: past the root, clear of any kink."""
-        s = 1.15 * index.value
-        for pilot in True, False:
-            here, there = (self._population.growth(lr, s + d, pilot) for d in (0, 0.5))
-            if there.rate - here.rate > there.error:
-                break
-        shift = abs(self._shift(lr, s, pilot)) * 0.5 / max(there.rate - here.rate, 1e-12)
-        return self._widened(index, min(shift, index.value))
-
-    @staticmethod
-    def _widened(estimate: WithError, by: float) -> WithError:
-        return WithError(estimate.value, math.hypot(estimate.error, by))
-
-    def _warnings(self) -> list[Note]:
-        notes = []
-        if self._unsure > _TOO_UNSURE:
-            text = (
-                f"Too few directions were kept: lr_infinite_variance was still moving by "
-                f"{self._unsure:.0%}, and is likely too high. Give model.predict more directions, "
-                "or use fewer examples."
-            )
-            notes.append(Note(text, "warning"))
-        if self._share > _TOO_FOLDED:
-            text = (
-                f"The particles follow too few directions: {self._share:.0%} of the curvature lies "
-                "in others. α may fall more steeply with lr than is shown, and lr_diverges lie "
-                "nearer to lr_infinite_variance."
-            )
-            notes.append(Note(text, "warning"))
-        if not self._walk.settled:
-            notes.append(Note("The particles settle slowly here: the errors may be too small."))
-        return notes
+def _slope(part: Part, lr: float, s: float, pilot: bool) -> float:
+    """Of the growth, against the logarithm of the step size."""
+    here, there = (part.growth(lr * f, s, pilot).rate for f in (1, _NUDGE))
+    return max(abs(there - here), 1e-100) / math.log(_NUDGE)

@@ -4,30 +4,32 @@ It keeps the directions that matter most. All the others are projected at random
 which keeps each example's curvature there, and so the tie between its noise and its damping.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 
-from relutail.curvature.second_moment import Critical, SecondMoment
+from relutail.curvature.second_moment import SecondMoment
 from relutail.curvature.sketch import Projected
+from relutail.theory.critical import Critical
 
 _MOST_FOLDED = 0.25  # with more than this share left over, twice as many directions are kept
 
 
-class Folded(NamedTuple):
-    moment: SecondMoment
-    share: float  # of the curvature and the noise, that lay in the directions folded
-
-
-def folded(moment: SecondMoment, critical: Critical, most: int, rng: np.random.Generator) -> Folded:
-    """In `most` directions, or twice as many where the curvature is spread evenly."""
+def directions_needed(moment: SecondMoment, critical: Critical, usual: int) -> int:
+    """The `usual` number, or twice as many where the curvature is spread evenly, or where that
+    is the whole model and saves folding it."""
+    if not moment.bath and len(moment.values) <= 2 * usual:
+        return 2 * usual
     importance, beyond = _importance(moment, critical)
-    shares, vectors = (part[..., ::-1] for part in np.linalg.eigh(importance))
-    if beyond + shares[most * 3 // 4 :].sum() > _MOST_FOLDED:
-        most *= 2
-    if not moment.bath and len(shares) <= most:
-        return Folded(moment, 0.0)
+    left_over = beyond + np.linalg.eigvalsh(importance)[::-1][usual * 3 // 4 :].sum()
+    return 2 * usual if left_over > _MOST_FOLDED else usual
 
+
+def folded(
+    moment: SecondMoment, critical: Critical, most: int, rng: np.random.Generator
+) -> SecondMoment:
+    """In `most` directions. A model that has no more than that is returned as it is."""
+    if not moment.bath and len(moment.values) <= most:
+        return moment
+    shares, vectors = (part[..., ::-1] for part in np.linalg.eigh(_importance(moment, critical)[0]))
     kept, folds = min(len(shares), most * 3 // 4), most // 4
     rest = len(shares) - kept
     mixes = np.linalg.qr(rng.standard_normal((max(rest, folds), folds)))[0][:rest]
@@ -46,8 +48,7 @@ def folded(moment: SecondMoment, critical: Critical, most: int, rng: np.random.G
     if (excess := 2 * sharpest / moment.values[-1]) > 1:
         small[:, kept:] /= excess**0.5
         small[:, :, kept:] /= excess**0.5
-    share = float(beyond + shares[kept:].sum())
-    return Folded(SecondMoment(Projected.exactly(small, count), moment.setting), share)
+    return SecondMoment(Projected.exactly(small, count), moment.setting)
 
 
 def _importance(moment: SecondMoment, critical: Critical) -> tuple[np.ndarray, float]:

@@ -1,88 +1,76 @@
 """Batches' Hessians for the particles, made once, so that a step costs the same for any b."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
-from relutail.curvature.second_moment import SecondMoment
+from relutail.theory.linear_walk import Pulled
+from relutail.theory.size_bias import Score, SizeBias
 
-_MOST_BIAS = 0.2  # the share of draws that may be spent on the sharpest batches
-_BIASED_DRAWS = 2**14
+_NUMBERS = 2**23  # in each half of the pool
+_WORK = 2**15  # particles × directions
 
 
 class Pool:
-    def __init__(
-        self, moment: SecondMoment, b: int, numbers: int, rng: np.random.Generator
-    ) -> None:
-        self._hessians, self._beta = (
-            _batch_hessians(moment, b, numbers, rng),
-            moment.setting.momentum,
-        )
-        self.size, self._mean_sharpness = len(self._hessians), moment.curvatures.max()
-        vectors = np.ones((self.size, 1, len(moment.values)), np.float32)
-        for _ in range(4):  # the power method: a rough answer serves
-            vectors = vectors @ self._hessians
-            sharpness = np.linalg.norm(vectors, axis=2, keepdims=True)
-            vectors /= sharpness + 1e-30
-        self._sharpness = sharpness.ravel().astype(float)
-        self._shuffle = rng.permutation(_BIASED_DRAWS)
-        self.aim(0.0, 0.0)
+    """About half of the batches are plain, and in those every example occurs equally often. The
+    others are size-biased by the `scores`.
 
-    def aim(self, lr: float, s: float) -> None:
-        """A moment above the second often rests on runs of a few sharp batches. Draw those more
-        often, in proportion to the most that they can weigh."""
-        self._bias = 0.0
-        if s <= 2:
-            return
-        usual = np.minimum(self._sharpness, self._mean_sharpness)
-        gains = lr * (usual / (1 + self._beta) + (self._sharpness - usual) / (1 - self._beta)) - 1
-        excess = gains.clip(1, 1e6) ** s - 1
-        if excess.any():
-            self._bias = min(s - 2, 1) * min(2 * excess.mean(), _MOST_BIAS)
-            edges = np.cumsum(excess) / excess.sum() * _BIASED_DRAWS
-            favoured = np.searchsorted(edges, np.arange(_BIASED_DRAWS) + 0.5)
-            self._favoured = favoured[self._shuffle]
-            self._favour = np.bincount(favoured, minlength=self.size) * (self.size / _BIASED_DRAWS)
-
-    def times(self, errors: np.ndarray, offset: int) -> tuple[np.ndarray, np.ndarray | None]:
-        """Each group of `errors` (groups, particles, modes) times a Hessian; and the groups' odds,
-        if they are not all 1."""
-        biased = math.ceil(self._bias * len(errors))
-        plain, start = len(errors) - biased, offset % self.size
-        # Wrap round, or the ends of the pool would be drawn less often.
-        first = min(plain, self.size - start)
-        pulled = np.empty_like(errors)
-        np.matmul(errors[:first], self._hessians[start : start + first], out=pulled[:first])
-        np.matmul(errors[first:plain], self._hessians[: plain - first], out=pulled[first:plain])
-        if not biased:
-            return pulled, None
-        favoured = self._favoured[(offset // self.size + np.arange(biased)) % _BIASED_DRAWS]
-        np.matmul(errors[plain:], self._hessians[favoured], out=pulled[plain:])
-        places = np.append((start + np.arange(plain)) % self.size, favoured)
-        return pulled, len(errors) / (plain + biased * self._favour[places])
-
-
-def _batch_hessians(
-    moment: SecondMoment, b: int, numbers: int, rng: np.random.Generator
-) -> np.ndarray:
-    """On the modes. Every example occurs equally often.
-
-    Adding a pool to a shuffled copy of itself doubles its batch size, so the cost is log b.
+    `singles` holds the examples' Hessians, and `listed` says which is each example's.
     """
-    (inside, _, _, count), modes = moment.projected, moment.modes.astype(np.float32)
-    r = modes.shape[1]
-    singles = np.zeros((len(inside) + 1, r, r), np.float32)  # the last is for those not listed
-    singles[:-1] = modes.T @ (inside @ modes)
-    singles += np.diag(moment.curvatures - moment.values).astype(np.float32)
-    size = count * math.ceil(np.clip(numbers / r**2, 2048 if r > 16 else 16384, 2**18) / count)
 
-    def drawn() -> np.ndarray:
-        return singles[np.minimum(rng.permutation(size) % count, len(inside))]
+    def __init__(
+        self,
+        singles: np.ndarray,
+        listed: np.ndarray,
+        scores: Sequence[Score],
+        b: int,
+        effort: float,
+        rng: np.random.Generator,
+    ) -> None:
+        count, r = len(listed), singles.shape[1]
+        biased = int(np.clip(effort * _NUMBERS / r**2, 1024 if r > 16 else 8192, 2**17))
+        plain = count * math.ceil(biased / count)
+        size, mixture = plain + biased, SizeBias(scores, b, plain / (plain + biased))
+        table = np.stack([score.values for score in scores], axis=1)
+        order = rng.permutation(size)
+        special = np.vstack([np.full((plain, mixture.slots), -1), mixture.draw(biased, rng)])[order]
 
-    pool = drawn()
-    for bit in f"{b:b}"[1:]:
-        pool += pool[rng.permutation(size)]
-        if bit == "1":
-            pool += drawn()
-    pool /= b
-    return pool
+        def evenly() -> np.ndarray:
+            halves = rng.permutation(plain), rng.integers(count) + rng.permutation(biased)
+            return rng.permutation(count)[np.concatenate(halves)[order] % count]
+
+        self._hessians, totals = np.zeros((size, r, r), np.float32), np.zeros((size, len(scores)))
+        # Adding a pool to a shuffled copy of itself doubles its batch size, so the cost is log b.
+        for place, bit in enumerate(f"{b - mixture.slots:b}"):
+            if place:
+                shuffled = rng.permutation(size)
+                self._hessians += self._hessians[shuffled]
+                totals += totals[shuffled]
+            if bit == "1":
+                self._hessians += singles[listed[rows := evenly()]]
+                totals += table[rows]
+        for slot in special.T:
+            rows = np.where(slot < 0, evenly(), slot)
+            self._hessians += singles[listed[rows]]
+            totals += table[rows]
+        self._hessians /= b
+        # Single examples are all in the pool, so their odds are exact and it has no error.
+        self._is_exact = b == 1
+        self._odds = size / count / np.bincount(rows)[rows] if b == 1 else mixture.odds(totals)
+
+        # Reading a matrix costs more than using it, so in many directions particles share one.
+        self._sharing = 1 if r <= 16 else 4
+        self.particles = 40 * int(np.clip(effort * _WORK / r, 640, 4096 * effort) // 40)
+        self._starts = rng.integers(size, size=2**12).tolist()
+
+    def times(self, errors: np.ndarray, step: int) -> Pulled:
+        groups = errors.astype(np.float32).reshape(-1, self._sharing, errors.shape[1])
+        size, start, pulled = len(self._odds), self._starts[step], np.empty_like(groups)
+        # Wrap round, or the ends of the pool would be drawn less often.
+        first = min(len(groups), size - start)
+        np.matmul(groups[:first], self._hessians[start : start + first], out=pulled[:first])
+        np.matmul(groups[first:], self._hessians[: len(groups) - first], out=pulled[first:])
+        places = ((start + np.arange(len(groups))) % size).repeat(self._sharing)
+        source = None if self._is_exact else places
+        return Pulled(pulled.reshape(errors.shape), self._odds[places], source)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from relutail.adapters.model import Model
 from relutail.adapters.products import Products
 from relutail.curvature.second_moment import SecondMoment
 from relutail.curvature.sharpness import Spectrum
@@ -24,13 +25,17 @@ class Premise(NamedTuple):
     reach: float  # the η / (b (1 − β)) at which SGD's own spread changes the curvature
     mismatch: float  # between the Hessian and differences of the gradient
 
+    @property
+    def describes_sgd(self) -> bool:
+        return not self.mismatch > _MISMATCHED
+
     def notes(self) -> list[Note]:
         found = []
-        if self.mismatch > _MISMATCHED:
+        if not self.describes_sgd:
             text = (
                 f"The Hessian misses {min(self.mismatch, 9.99):.0%} of the gradient's real change, "
-                "so these figures may not describe SGD. stop_gradient and detach() do this, and so "
-                "do kinks that many examples sit on."
+                "so it does not describe SGD, and no index or step size is given. stop_gradient "
+                "and detach() do this, and so do kinks that many examples sit on."
             )
             found.append(Note(text, "warning"))
         if self.newton_change > _CHANGED:
@@ -48,16 +53,31 @@ class Premise(NamedTuple):
         return found
 
 
+def dead_weights(model: Model, spectrum: Spectrum) -> list[Note]:
+    """If a network's ReLUs have all died, only its last bias is left, which is very stable."""
+    ends = np.cumsum([math.prod(shape) for shape in model.shapes])
+    dead = [part.size for part in np.split(spectrum.live, ends[:-1]) if not part.any()]
+    text = (
+        f"The model's gradients are gone: {len(dead)} of its {len(ends)} arrays, with "
+        f"{sum(dead) / model.size:.0%} of the weights, have no gradient and no curvature on any "
+        "example, as when every ReLU has died. The figures are for the weights that are left, and "
+        "say nothing of a healthy model."
+    )
+    return [Note(text, "warning")] * (sum(dead) > model.size / 2)
+
+
 def examine(
     products: Products,
     rows: np.ndarray,
     spectrum: Spectrum,
     moment: SecondMoment,
     directions: np.ndarray,
+    pull: np.ndarray,
     heats: tuple[float, float],
     rng: np.random.Generator,
 ) -> Premise:
-    """`heats` are the least and the greatest η / (b (1 − β)) that will be asked about."""
+    """`heats` are the least and the greatest η / (b (1 − β)) that will be asked about, and
+    `pull` is weight decay's part of the gradient."""
     unit, weights = spectrum.top.value, products.weights()
     trusted = moment.curvatures > _TRUSTED * moment.curvatures.max()
     modes = moment.modes[:, trusted].T.astype(products.dtype) @ directions
@@ -71,7 +91,7 @@ def examine(
         found = float(np.linalg.norm(there - here) / scale)
         return found if math.isfinite(found) else math.inf
 
-    slope = modes @ (spectrum.gradient + unit * moment.setting.decay * weights)
+    slope = modes @ (spectrum.gradient + pull)
     step = -slope / curvatures
     is_tiny = np.linalg.norm(step) <= 0.01 * np.linalg.norm(weights)
     drop = 0.0 if is_tiny else -slope @ step / 2 / max(abs(spectrum.loss), -slope @ step / 2)

@@ -1,17 +1,11 @@
-"""The step size at which the variance of linearised SGD becomes infinite, with no sampling.
-
-In H's eigenvectors a stationary covariance Σ has (A / η + B) ∘ Σ = N(Σ) / b, where
-N(Σ) = mean Hᵢ Σ Hᵢ − H Σ H is the batches' noise, and A and B come from the eigenvalues and the
-momentum. So 1 / η is the top eigenvalue of a symmetric problem. Σ is free on the directions kept,
-and a multiple of the identity on all the others, the *bath*.
-"""
+"""The mean and the covariance of the examples' Hessians, which decide where α is 2."""
 
 from typing import NamedTuple
 
 import numpy as np
-import scipy
 
 from relutail.curvature.sketch import Projected
+from relutail.theory.critical import Bath, Critical, critical
 
 _FLAT = 2e-6  # of the top eigenvalue: float32 resolves nothing lower
 _NO_BATH = 1e-4  # of the trace
@@ -24,19 +18,6 @@ class Setting(NamedTuple):
     momentum: float
     decay: float
     negative: float  # the size of the most negative curvature that is known
-
-
-class Critical(NamedTuple):
-    lr: float
-    shape: np.ndarray  # Σ, on the modes
-    bath: float  # and its variance in each other direction
-
-
-class Bath(NamedTuple):
-    trace: float
-    size: float  # in effect: so many directions, each of curvature trace / size
-    leak: np.ndarray  # the covariance of V Hᵢ Q, summed over Q
-    noise: float  # the variance of Q Hᵢ Q, summed likewise
 
 
 class SecondMoment:
@@ -76,43 +57,11 @@ class SecondMoment:
         mean = self.modes.T @ total @ self.modes / self.projected.examples
         return (mean + mean.T) / 2 - np.outer(self.values, self.values) * shape
 
-    def critical(self, b: int, probes: slice | None = None) -> Critical:
+    def critical(self, b: int, probes: np.ndarray | None = None) -> Critical:
         """`probes` takes the bath from some of them, to show its error."""
         bath = self.bath if probes is None else self._bath(self.projected.on_probes(probes))
-        beta, r = self.setting.momentum, len(self.values)
-        one, other = (grid.ravel() for grid in np.meshgrid(self.curvatures, self.curvatures))
-        if bath:
-            level = bath.trace / bath.size + self.setting.decay
-            one, other = np.append(one, level), np.append(other, level)
-        weights = ((1 - beta) * (one + other)) ** -0.5
-        offsets = (beta * (one - other) ** 2 - (1 - beta) ** 2 * one * other) / (1 - beta**2)
-
-        def apply(vector: np.ndarray) -> np.ndarray:
-            given = weights * vector.ravel()
-            shape = given[: r * r].reshape(r, r)
-            noise = self.noise((shape + shape.T) / 2)
-            if bath:
-                own = np.vdot(bath.leak, shape) + given[-1] * bath.noise / bath.size**0.5
-                noise = np.append(
-                    noise + given[-1] * bath.leak / bath.size**0.5, own / bath.size**0.5
-                )
-            return weights * (noise.ravel() / b - offsets * given)
-
-        start = np.append(np.eye(r), [bath.size**0.5] if bath else []) / weights
-        if len(start) <= 16:
-            values, vectors = np.linalg.eigh([apply(unit) for unit in np.eye(len(start))])
-            # Of several that tie, take the one nearest the identity, as Lanczos's method does.
-            tied = vectors[:, values >= (1 - 1e-6) * values[-1]]
-            vectors = tied @ tied.T @ start[:, None]
-        else:
-            operator = scipy.sparse.linalg.LinearOperator((len(start),) * 2, apply, dtype=float)
-            values, vectors = scipy.sparse.linalg.eigsh(
-                operator, 1, which="LA", v0=start, ncv=12, tol=2e-4
-            )
-        found = weights * vectors[:, -1] * (1 if vectors[:, -1] @ start >= 0 else -1)
-        shape = found[: r * r].reshape(r, r)
-        variance = max(found[-1], 0) / bath.size**0.5 if bath else 0.0
-        return Critical(1 / values[-1], (shape + shape.T) / 2, variance)
+        beta, decay = self.setting.momentum, self.setting.decay
+        return critical(self.curvatures, self.noise, b, beta, bath, decay)
 
     def _lifted(self) -> np.ndarray:
         """Curvature below the size of the most negative is the examples' own, cancelling. Its
@@ -169,9 +118,3 @@ def _low_rank(hessians: np.ndarray) -> tuple[np.ndarray | None, np.ndarray]:
         if np.square(cores).sum(dtype=float) >= (1 - _LOST) * total:
             return np.ascontiguousarray(frames.swapaxes(1, 2)), cores
     return None, np.ascontiguousarray(hessians)
-
-
-def square_root(shape: np.ndarray) -> np.ndarray:
-    """R with Rᵀ R the positive part of `shape`."""
-    values, vectors = np.linalg.eigh(shape)
-    return (vectors * np.sqrt(values.clip(0))).T

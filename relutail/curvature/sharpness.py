@@ -1,13 +1,14 @@
 """The Hessian's extreme eigenvalues, and its curvature along the gradients of batches."""
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from relutail.adapters.products import Products
+from relutail.adapters.products import Derivatives, Products
 from relutail.checks import InputError
-from relutail.theory.particles import WithError
+from relutail.theory.roots import WithError
 
 MOST_LANCZOS_STEPS = 60
 _TOLERANCE = 8e-3  # of the residual, which bounds the distance to an eigenvalue
@@ -22,16 +23,27 @@ class Spectrum(NamedTuple):
     vectors: np.ndarray  # for the largest eigenvalues, roughly, in falling order
     loss: float
     gradient: np.ndarray
+    live: np.ndarray  # for each weight, whether it has any gradient or curvature
 
 
-def spectrum(products: Products, rows: np.ndarray, rng: np.random.Generator) -> Spectrum:
-    """By Lanczos's method, with full reorthogonalisation."""
-    most = min(MOST_LANCZOS_STEPS, products.size)
+class LanczosStep(NamedTuple):
+    values: np.ndarray  # the Ritz values, in rising order
+    vectors: np.ndarray  # and their vectors as columns, in the basis
+    basis: np.ndarray
+    residual: float  # of the top one
+    derivatives: Derivatives
+
+
+def lanczos(
+    products: Products, rows: np.ndarray, most: int, rng: np.random.Generator
+) -> Iterator[LanczosStep]:
+    """On the rows' mean Hessian, from a random vector, with full reorthogonalisation."""
+    most = min(most, products.size)
     basis, projected = np.empty((most + 1, products.size), products.dtype), np.zeros((most, most))
     basis[0] = rng.standard_normal(products.size)
     basis[0] /= np.linalg.norm(basis[0])
     for count in range(1, most + 1):
-        loss, gradient, product = products.batch(rows, basis[count - 1])
+        loss, _, product = derivatives = products.batch(rows, basis[count - 1])
         if not (math.isfinite(loss) and np.isfinite(product).all()):
             raise InputError(
                 "The loss or its second derivative is not finite at these params. Look for NaN in "
@@ -42,20 +54,30 @@ def spectrum(products: Products, rows: np.ndarray, rng: np.random.Generator) -> 
         for _ in range(2):
             product = product - (known @ product) @ known
         values, vectors = np.linalg.eigh(projected[:count, :count])
-        rest, scale = float(np.linalg.norm(product.astype(float))), abs(values).max()
-        residual = rest * abs(vectors[-1, -1])
-        if rest <= 1e-5 * scale or (count >= _FEWEST_STEPS and residual < _TOLERANCE * values[-1]):
-            break
+        rest = float(np.linalg.norm(product.astype(float)))
+        yield LanczosStep(values, vectors, known, rest * abs(vectors[-1, -1]), derivatives)
+        if rest <= 1e-5 * abs(values).max():
+            return
         basis[count] = product / rest
+
+
+def spectrum(products: Products, rows: np.ndarray, rng: np.random.Generator) -> Spectrum:
+    touched = np.zeros(products.size, bool)
+    for step in lanczos(products, rows, MOST_LANCZOS_STEPS, rng):
+        values, vectors, basis, residual, (loss, gradient, product) = step
+        touched |= product != 0
+        if len(values) >= _FEWEST_STEPS and residual < _TOLERANCE * values[-1]:
+            break
+    scale = abs(values).max()
     if values[-1] <= 1e-5 * scale:
         raise InputError(
             "The loss has no positive curvature at these params, so there is no minimum here to "
-            "predict for. Use trained params, and a loss with a second derivative: the absolute "
-            "error and the hinge loss have none."
+            "predict for. Use trained params whose units have not all died, and a loss with a "
+            "second derivative: the absolute error and the hinge loss have none."
         )
     top = WithError(float(values[-1]), float(max(residual, products.model.epsilon * scale)))
-    leading = vectors[:, ::-1][:, :4].T.astype(products.dtype) @ known
-    return Spectrum(top, float(values[0]), leading, loss, gradient)
+    leading = vectors[:, ::-1][:, :4].T.astype(products.dtype) @ basis
+    return Spectrum(top, float(values[0]), leading, loss, gradient, touched | (gradient != 0))
 
 
 def batch_sharpness(

@@ -1,14 +1,18 @@
 """Every example's Hessian on a growing set of directions, and on random probes of all the rest."""
 
+import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from relutail.adapters.products import Products, chunks
 from relutail.checks import InputError
 
-_SCOUTS = 6  # the probes that tell the examples' sizes
+# The first probes tell the examples' sizes and guide the choice of directions. They measure nothing
+# else: directions that were chosen for what they saw would leave too little for them to see.
+SCOUTS = 6
+_SUSPECTS = 6  # examples that may be the sharpest outside the directions
 _ADDED_NOISE = 3e-4  # what thinning may add to the sum of their squares
 
 
@@ -23,8 +27,13 @@ class Projected(NamedTuple):
     def mean(self, each: np.ndarray) -> np.ndarray:
         return each.sum(axis=0, dtype=np.float64) / self.examples
 
-    def on_probes(self, part: slice) -> "Projected":
-        return self._replace(across=self.across[:, part], outside=self.outside[:, part, part])
+    def on_probes(self, chosen: np.ndarray) -> "Projected":
+        outside = self.outside[:, chosen][:, :, chosen]
+        return self._replace(across=self.across[:, chosen], outside=outside)
+
+    def on_examples(self, chosen: np.ndarray) -> "Projected":
+        inside, across, outside = (part[chosen] for part in self[:3])
+        return Projected(inside, across, outside, len(inside))
 
     @classmethod
     def exactly(cls, inside: np.ndarray, examples: int) -> "Projected":
@@ -32,15 +41,26 @@ class Projected(NamedTuple):
 
 
 class Sketch:
-    """Curvature is in units of `unit`, so that its squares fit in float32."""
+    """Curvature is in units of `unit`, so that its squares fit in float32.
+
+    Any `ridge` is taken out of every Hessian. Its usual value is `decay`, which the caller must
+    count as weight decay, and what differs from that is put back within the directions.
+    """
 
     def __init__(
-        self, products: Products, rows: np.ndarray, unit: float, on_pass: Callable[[], None]
+        self,
+        products: Products,
+        rows: np.ndarray,
+        unit: float,
+        ridge: np.ndarray | None,
+        on_pass: Callable[[], None],
     ) -> None:
+        self._ridge, self._ridge_on_device = ridge, None if ridge is None else products.put(ridge)
+        self.decay = 0.0 if ridge is None else float(np.quantile(ridge, 0.5, method="lower")) / unit
+        self._uneven = None if ridge is None or not np.ptp(ridge) else ridge / unit - self.decay
         self._products, self._unit, self._on_pass = products, unit, on_pass
         self._rows, self._count, self._probes = rows, len(rows), 0
         self._scales = np.ones(len(rows), np.float32)
-        self.is_thinned = False
         self._chunk = products.chunk_size(len(rows))
         # The probes come first, and then the directions, which are orthonormal.
         self._vectors = self._images = np.zeros((0, products.size), products.dtype)
@@ -51,13 +71,13 @@ class Sketch:
         return self._vectors[self._probes :]
 
     def probe(self, count: int, may_thin: bool, rng: np.random.Generator) -> None:
-        """Call it before `add`."""
-        signs = 2 * rng.integers(2, size=(count, self._products.size), dtype=np.int8) - 1
-        self.add(signs[:_SCOUTS])
+        """The scouts, and `count` probes that measure. Call it before `add`."""
+        signs = 2 * rng.integers(2, size=(SCOUTS + count, self._products.size), dtype=np.int8) - 1
+        self.add(signs[:SCOUTS])
         if may_thin:
             self._thin(rng)
-        self.add(signs[_SCOUTS:])
-        self._probes = count
+        self.add(signs[SCOUTS:])
+        self._probes = SCOUTS + count
 
     def add(self, vectors: np.ndarray) -> None:
         """One pass over the examples for each vector."""
@@ -73,7 +93,7 @@ class Sketch:
         for place in range(known, total):
             vector, start = products.put(self._vectors[place]), 0
             for part, count, shares in pieces:
-                each, mean = products.project(products.each(part, vector), basis, shares)
+                each, mean = products.project(self._each(part, vector), basis, shares)
                 table[start : start + count, place] = each[:count] / self._unit
                 images[place - known] += mean / self._unit
                 start += count
@@ -83,27 +103,77 @@ class Sketch:
         self._images = np.concatenate([self._images, images])
         self._symmetrise(table[:, known:, known:])
 
-    def projected(self) -> Projected:
+    def projected(self, on_scouts: bool = False) -> Projected:
         table, m = self._table, self._probes
-        overlap = np.float32(self._vectors[:m] @ self.directions.T)
+        own = slice(0, SCOUTS) if on_scouts else slice(SCOUTS, m)
+        overlap = np.float32(self._vectors[own] @ self.directions.T)
         inside = table[:, m:, m:]
-        across = table[:, :m, m:] - overlap @ inside
-        outside = table[:, :m, :m] - overlap @ table[:, m:, :m] - across @ overlap.T
+        across = table[:, own, m:] - overlap @ inside
+        outside = table[:, own, own] - overlap @ table[:, m:, own] - across @ overlap.T
+        if self._uneven is not None:
+            shared = (self.directions * self._uneven) @ self.directions.T
+            inside = inside + np.float32(shared * self._count / len(inside))
         return Projected(inside, across, outside, self._count)
 
     def images(self, along: np.ndarray, beyond: float) -> np.ndarray:
-        """H times each combination of the directions in `along`, and times `beyond` · Q ω."""
-        m = self._probes
-        overlap, images = self._vectors[:m] @ self.directions.T, self._images[m:]
-        rest = beyond * (self._images[:m] - overlap @ images)
+        """H times each combination of the directions in `along`, and each scout's `beyond` · Qω."""
+        overlap, images = self._vectors[:SCOUTS] @ self.directions.T, self._images[self._probes :]
+        rest = beyond * (self._images[:SCOUTS] - overlap @ images)
         return np.concatenate([along.astype(images.dtype) @ images, rest], dtype=images.dtype)
 
     def kicks(self, places: np.ndarray, vector: np.ndarray) -> np.ndarray:
         """The vector times the Hessians of the examples at these places in `projected`."""
         products, on_device = self._products, self._products.put(vector)
         pieces = chunks(self._rows[places], self._chunk)
-        found = [products.get(products.each(part, on_device))[:count] for part, count in pieces]
+        found = [products.get(self._each(part, on_device))[:count] for part, count in pieces]
         return np.concatenate(found) / products.dtype.type(self._unit)
+
+    def sharpest_outside(self, rng: np.random.Generator) -> float:
+        """The largest curvature that any one example has outside the directions.
+
+        For a Hessian of rank one, ‖Hv‖² / vᵀHv is its eigenvalue whatever v is. That ratio ranks
+        the examples, and the power method then measures the first few.
+        """
+        known, places = self.directions, np.arange(len(self._rows))
+
+        def outside(vectors: np.ndarray) -> np.ndarray:
+            return vectors - (vectors @ known.T) @ known
+
+        squares, forms = np.zeros((2, len(places)))
+        for vector in outside(rng.standard_normal((2, known.shape[1])).astype(known.dtype)):
+            for part, count in chunks(places, self._chunk):
+                images = self.kicks(at := part[:count], vector)
+                squares[at] += np.einsum("np,np->n", images, images)
+                squares[at] -= np.square(images @ known.T).sum(axis=1)
+                forms[at] += abs(images @ vector)
+        # Curvature of both signs can cancel in vᵀHv, but no eigenvalue is far above ‖Hv‖.
+        ratios = np.minimum(squares / (forms + 1e-30), 4 * np.sqrt(squares.clip(0)))
+        found = 0.0
+        for place in np.argsort(-ratios)[:_SUSPECTS]:
+            image = outside(rng.standard_normal(known.shape[1:]).astype(known.dtype))
+            for _ in range(4):
+                vector = image / (np.linalg.norm(image) + 1e-30)
+                product = self._products.batch(self._rows[[place]], vector).product
+                product = product if self._ridge is None else product - self._ridge * vector
+                image = outside(product / self._unit)
+            own, whole = float(image @ vector), float(np.square(product / self._unit).sum())
+            # An example that lies mostly outside counts with the part of it that is inside too.
+            found = max(found, min(whole / own, 2 * own) if own > 0 else 0.0)
+        return found
+
+    def thinning_error(self, shape: np.ndarray) -> float:
+        """The relative standard error that thinning adds to tr(HΣ), which damps the covariance Σ.
+        It is Horvitz and Thompson's, for examples that are kept with unequal chances."""
+        if not (self._scales > 1).any():
+            return 0.0
+        m = self._probes
+        each = np.einsum("nab,ab->n", self._table[:, m:, m:], shape.astype(np.float32))
+        variance = (1 - 1 / self._scales) @ np.square(each, dtype=float)
+        return math.hypot(variance**0.5 / abs(each.sum(dtype=float)), _ADDED_NOISE)
+
+    def _each(self, rows: np.ndarray, vector: Any) -> Any:
+        found = self._products.each(rows, vector)
+        return found if self._ridge is None else found - self._ridge_on_device * vector
 
     def _thin(self, rng: np.random.Generator) -> None:
         """A classifier fits most examples so well that they have next to no curvature. Keep each
@@ -119,7 +189,6 @@ class Sketch:
         drawn = np.diff(np.floor(np.cumsum(chances) + rng.random()), prepend=0) > 0
         kept, self._scales = order[drawn], (1 / chances[drawn]).astype(np.float32)
         self._rows, self._table = self._rows[kept], self._table[kept] * self._scales[:, None, None]
-        self.is_thinned = bool((self._scales > 1).any())
 
     def _symmetrise(self, block: np.ndarray) -> None:
         sample = block[:: max(1, block.size // 2**22)]

@@ -5,43 +5,70 @@ whose own directions count for little in the mean. So half of the new directions
 which the examples throw the critical covariance, and half those into which H does.
 """
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from relutail.curvature.second_moment import (
-    Critical,
-    SecondMoment,
-    Setting,
-    square_root,
-    squared_norms,
-)
-from relutail.curvature.sketch import Projected, Sketch
-from relutail.theory.particles import WithError
+from relutail.curvature.second_moment import SecondMoment, Setting, squared_norms
+from relutail.curvature.sketch import SCOUTS, Projected, Sketch
+from relutail.theory import scalar
+from relutail.theory.critical import Critical, square_root
+from relutail.theory.roots import WithError
 
 _FIRST, _ENOUGH = 16, 128
-_SETTLED, _THINNED = 0.002, 0.002
+_SETTLED = 0.002  # a relative change of the critical step size, below which the doubling ends
+_SOLVED = 1e-4  # the eigensolver's relative error
 _MOST_DENSE_WORK = 2**33  # examples × directions³, for Hessians of high rank
 _KICKS_TO_A_VECTOR = 16
+_JACKKNIFE = 4  # groups of probes, each of which is left out in turn
 
 
 class Subspace(NamedTuple):
     moment: SecondMoment
     criticals: dict[int, Critical]  # for each batch size
     earlier: dict[int, float]  # the critical step sizes with half as many directions
-    least_error: float = 1e-4  # relative: the eigensolver's tolerance, or what thinning adds
+    sharpest_outside: float = 0.0  # the most curvature that one example has in the bath
+    sampling: dict[int, float] | None = None  # relative, where the examples are thinned or random
+
+    @property
+    def is_exact(self) -> bool:
+        return not (self.moment.bath or self.sampling)
 
     def lr_infinite_variance(self, b: int) -> WithError:
-        """Its error joins the last doubling's change to the scatter of the probes."""
+        """Its error has the last doubling's change and the scatter of the probes. The bath is an
+        average, so two errors also reach the limit that its sharpest example could set alone."""
         lr = self.criticals[b].lr
+        found = WithError(lr, _SOLVED * lr).widened(lr * (self.sampling or {}).get(b, 0))
         if not self.moment.bath:
-            return WithError(lr, self.least_error * lr)
-        one, other = (self.moment.critical(b, slice(i, None, 2)).lr for i in (0, 1))
-        return WithError(
-            lr, math.hypot(self.earlier[b] - lr, (one - other) / 2, self.least_error * lr)
+            return found
+        groups = np.arange(self.moment.projected.across.shape[1]) % _JACKKNIFE
+        without = np.array([self.moment.critical(b, groups != k).lr for k in range(_JACKKNIFE)])
+        scatter = (_JACKKNIFE - 1) * float(_standard_error(without))
+        return found.widened(self.earlier[b] - lr, scatter, max(lr - self._lowest_limit(b), 0) / 2)
+
+    def _lowest_limit(self, b: int) -> float:
+        """If that example has its direction to itself, so that no other damps it."""
+        bath, (beta, decay, _) = self.moment.bath, self.moment.setting
+        assert bath
+        own = self.sharpest_outside / self.moment.projected.examples
+        alone = scalar.lr_infinite_variance(
+            own + decay + 1e-30, own * self.sharpest_outside / b, beta
         )
+        return 1 / (1 / alone + bath.trace / bath.size / (2 * (1 + beta)))
+
+    def with_sampling_error(self, groups: np.ndarray) -> tuple["Subspace", float]:
+        """From the scatter between `groups` of draws; and the sharpness's relative error."""
+        projected, setting = self.moment.projected, self.moment.setting
+        each = [SecondMoment(projected.on_examples(groups == k), setting) for k in set(groups)]
+        logs = np.log([[one.critical(b).lr for b in self.criticals] for one in each])
+        errors = dict(zip(self.criticals, _standard_error(logs), strict=True))
+        sharpness = _standard_error(np.log([one.curvatures[-1] for one in each]))
+        return self._replace(sampling=errors), float(sharpness)
+
+
+def _standard_error(values: np.ndarray) -> np.ndarray:
+    return values.std(axis=0, ddof=1) / len(values) ** 0.5
 
 
 def takes_all(size: int, most: int) -> bool:
@@ -63,6 +90,25 @@ def grown(
     rng: np.random.Generator,
 ) -> Subspace:
     """From a sketch that has its probes, and H's `leading` eigenvectors."""
+    found = _doubled(sketch, leading, setting, sizes, most, rng)
+    modes = found.moment.modes
+    errors = {
+        b: sketch.thinning_error(modes @ one.shape @ modes.T) for b, one in found.criticals.items()
+    }
+    found = found._replace(sampling=errors if any(errors.values()) else None)
+    if not found.moment.bath:
+        return found
+    return found._replace(sharpest_outside=sketch.sharpest_outside(rng))
+
+
+def _doubled(
+    sketch: Sketch,
+    leading: np.ndarray,
+    setting: Setting,
+    sizes: Sequence[int],
+    most: int,
+    rng: np.random.Generator,
+) -> Subspace:
     first = min(_FIRST, most // 2)
     sketch.add(_new_directions(leading[: first // 2], sketch.directions, first))
     wanted = first
@@ -71,8 +117,6 @@ def grown(
         moment = SecondMoment(sketch.projected(), setting)
         criticals = {b: moment.critical(b) for b in sizes}
         subspace, count = Subspace(moment, criticals, earlier), len(sketch.directions)
-        if sketch.is_thinned:
-            subspace = subspace._replace(least_error=_THINNED)
         if not moment.bath:
             return subspace
         settled = all(abs(lr / criticals[b].lr - 1) < _SETTLED for b, lr in earlier.items())
@@ -106,7 +150,7 @@ def _proposals(
     shape = sum(end.shape / energy for end, energy in zip(ends, energies, strict=True))
     bath = sum(end.bath / energy for end, energy in zip(ends, energies, strict=True))
     root = square_root(np.asarray(shape)) @ moment.modes.T
-    known, probes = sketch.directions, moment.projected.across.shape[1]
+    known = sketch.directions
 
     def kicks(places: np.ndarray) -> np.ndarray:
         found = []
@@ -118,9 +162,9 @@ def _proposals(
             found.append(sketch.kicks(group, _unit(first - first @ known.T @ known).sum(axis=0)))
         return _unit(np.concatenate(found))
 
-    order = np.argsort(-_leaks(moment.projected, root, bath))
+    order = np.argsort(-_leaks(sketch.projected(on_scouts=True), root, bath))
     new = _new_directions(kicks(order[: -(-count // 2)]), known, count)
-    images = sketch.images(root, (bath / probes) ** 0.5)
+    images = sketch.images(root, (bath / SCOUTS) ** 0.5)
     known = np.concatenate([known, new])
     return np.concatenate([new, _new_directions(images, known, count - len(new))])
 

@@ -1,5 +1,6 @@
 """`model.predict`."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,6 +14,7 @@ from relutail.checks import InputError
 from relutail.curvature import survey
 from relutail.curvature.edge import Edge
 from relutail.curvature.mean_loss import TRIAL_BATCH
+from relutail.notes import warnings_among
 from relutail.options import Progress
 from relutail.progress import shown
 from relutail.results import model_predict, views
@@ -109,6 +111,8 @@ def predict(
 
     remedy = "Free some of the device's memory, lower directions, or freeze some layers."
     edges, counts, device = in_pieces_that_fit(surveyed, remedy)
+    for text in dict.fromkeys(text for edge in edges for text in warnings_among(edge.notes)):
+        warnings.warn(text, stacklevel=2)
     config = {"lr": lrs, "b": sizes, "momentum": momentum, "weight_decay": decay, "seed": seed}
     dataset = model_predict.label(edges, config | counts, device)
     if not any(checks.is_list(checks.plain(given)) for given in (lr, b)):

@@ -10,6 +10,7 @@ import numpy as np
 import xarray as xr
 
 from relutail.curvature.edge import Edge
+from relutail.notes import warnings_among
 from relutail.results import grid
 from relutail.results.format import stamp
 from relutail.results.kind import Drawing, Footnotes, Kind, Row, Summary, Table, number
@@ -91,6 +92,8 @@ def _alpha(row: Row) -> str:
         return f"above {row['alpha_above']:g}"
     if math.isfinite(row["alpha"]):
         return _with_error(row, "alpha")
+    if math.isnan(row["lyapunov"]):
+        return "-"
     return "diverges" if row["lyapunov"] > 2 * row["lyapunov_error"] else "may diverge"
 
 
@@ -102,7 +105,7 @@ def _with_error(row: Row, name: str) -> str:
 def _drawing(result: xr.Dataset) -> Drawing:
     rows = sorted(_rows(result), key=lambda row: (row["b"], row["lr"]))
     momentum = _options(result).get("momentum")
-    warned = any(note.startswith("Warning") for row in rows for note in row["notes"])
+    warned = any(warnings_among(row["notes"]) for row in rows)
     return Drawing(
         _title(result, rows) + ". See the warnings in its notes" * warned,
         {"phases": partial(_draw_phases, rows, momentum), "alpha": partial(_draw_index, rows)},
@@ -151,7 +154,7 @@ def _draw_index(rows: list[Row], ax: "Axes") -> None:
         found = [(r["lr"], r["alpha"], r["alpha_error"]) for r in own if math.isfinite(r["alpha"])]
         ends = [(own[0]["lr_infinite_variance"], 2.0, 0.0), (own[0]["lr_diverges"], 0.0, 0.0)]
         line = np.array(sorted(point for point in found + ends if math.isfinite(point[0])))
-        ax.plot(*line.T[:2], color=colour, label=f"b = {b:,}")
+        ax.plot(*line.reshape(-1, 3).T[:2], color=colour, label=f"b = {b:,}")
         if found:
             x, y, errors = np.array(found).T
             ax.errorbar(x, y, errors, fmt="o", color=colour, markersize=3)

@@ -66,6 +66,8 @@ def _alpha(row: Row) -> str:
         return f"above {row['alpha_above']:g}"
     if math.isfinite(row["alpha_error"]):
         return f"{row['alpha']:.3f} ± {row['alpha_error']:.3f}"
+    if abs(row["lyapunov"]) <= 2 * row["lyapunov_error"]:
+        return "may diverge"
     return "diverges" if row["lyapunov"] >= 0 else number(row["alpha"], ".4f")
 
 

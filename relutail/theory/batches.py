@@ -6,18 +6,16 @@ Arrays are (coordinates, particles). For Gaussian inputs, coordinate 0 is the te
 import math
 from typing import NamedTuple, Protocol
 
-import jax
 import numpy as np
 import scipy
 from scipy import special
 
-from relutail import devices
-from relutail.gate.inputs import input_law
 from relutail.gate.options import Cell
 from relutail.gate.tasks import RULES, TASKS
+from relutail.theory.linear_walk import Pulled
 
 _LABEL_DRAWS = 2 * 10**7
-_KEPT_INPUTS = 8 * 10**7
+_POWERS = np.array([0, 0, 0, 3, 7, 12])  # half of the batches are size-biased, by these powers
 
 
 class Moments(NamedTuple):
@@ -32,7 +30,7 @@ class Batches(Protocol):
     particles: int
     moments: Moments | None
 
-    def gradient(self, error: np.ndarray, step: int) -> np.ndarray: ...
+    def gradient(self, error: np.ndarray, step: int) -> Pulled: ...
 
     def compact(self, first: np.ndarray, second: np.ndarray) -> None: ...
 
@@ -60,13 +58,18 @@ class GaussianBatches:
             self.along = _chi_squared(rng, count)
         self.moments: Moments | None = Moments((m2, m0), (m4 + (d - 1) * m2, m2 + (d + 1) * m0))
         normal = rng.standard_normal(shape) * (count > 0)
-        self.mixed = np.sqrt(self.along) * normal
         self.across = normal**2 + _chi_squared(rng, np.maximum(count - 1, 0))
+        # Behind a label's gate the sum along the teacher is no χ², and is left as it was drawn.
+        with_along, with_across = not gated_by_label(cell), d > 1
+        total = with_along * self.along + with_across * self.across
+        factor, self.odds = _size_biased(rng, total, (with_along + with_across) * count)
+        self.along, self.across = self.along * factor**with_along, self.across * factor
+        self.mixed = np.sqrt(self.along * factor) * normal
         self.outside = np.zeros((3, *shape), np.float32)
         self.outside[: min(d - 1, 2)] = rng.standard_normal((min(d - 1, 2), *shape))
         self.outside[2] = np.sqrt(_chi_squared(rng, np.full(shape, max(d - 3, 0))))
 
-    def gradient(self, error: np.ndarray, step: int) -> np.ndarray:
+    def gradient(self, error: np.ndarray, step: int) -> Pulled:
         drawn = np.s_[..., step, : error.shape[1]]
         rest = _norms(error[1:])
         direction = error[1:] / np.where(rest > 0, rest, 1)
@@ -74,7 +77,8 @@ class GaussianBatches:
         across = error[0] * self.mixed[drawn] + rest * self.across[drawn]
         outside = np.sqrt(abs(error[0] * along + rest * across)) * self.outside[drawn]
         across -= (outside * direction).sum(axis=0)
-        return np.vstack([along, across * direction + outside]) / self.b
+        gradient = np.vstack([along, across * direction + outside]) / self.b
+        return Pulled(gradient, self.odds[drawn], None)
 
     def compact(self, first: np.ndarray, second: np.ndarray) -> None:
         """Rotate about the teacher, in place, so that neither vector uses coordinate 3."""
@@ -83,49 +87,6 @@ class GaussianBatches:
         parallel = (second[1:] * direction).sum(axis=0)
         second[2] = _norms(second[1:] - parallel * direction)
         first[1], second[1], first[2:], second[3] = length, parallel, 0, 0
-
-
-class SampledBatches:
-    """Whole batches from any law of inputs, in all d coordinates."""
-
-    def __init__(self, cell: Cell, teacher_norm: float, steps: int) -> None:
-        self.cell, self.coordinates = cell, cell.d
-        self.particles = int(np.clip(_KEPT_INPUTS / (steps * (cell.b * cell.d + 8)), 64, 6000))
-        teacher = np.random.default_rng(cell.seed).standard_normal(cell.d)
-        self.teacher = np.float32(teacher_norm * teacher / np.linalg.norm(teacher))
-        law = input_law(cell.inputs)
-        shape = self.particles, cell.b, cell.d
-        devices.start()
-
-        @devices.own_settings(x64=False)
-        @jax.jit
-        def sample(step: int) -> jax.Array:
-            key = jax.random.key(np.uint32(cell.seed), impl="threefry2x32")
-            return law.sample(jax.random.fold_in(key, step), shape)
-
-        # Every s and η share the draws, which are kept for as many steps as fit in memory.
-        kept = min(steps, _KEPT_INPUTS // math.prod(shape))
-        self._inputs = [np.asarray(sample(step), np.float32) for step in range(kept)]
-        self._sample = sample
-        self.moments: Moments | None = None
-        if law.fourth_moment is not None and not gated_by_label(cell):
-            share = 0.5 if TASKS[cell.task].gated else 1.0
-            fourth = share * (cell.d - 1 + law.fourth_moment)
-            self.moments = Moments((share, share), (fourth, fourth))
-
-    def gradient(self, error: np.ndarray, step: int) -> np.ndarray:
-        drawn = self._inputs[step] if step < len(self._inputs) else self._sample(step)
-        cell, x = self.cell, np.asarray(drawn, np.float32)[: error.shape[1]]
-        r = np.einsum("nbd,nd->nb", x, np.ascontiguousarray(error.T, np.float32))
-        if gated_by_label(cell):
-            noise = np.random.default_rng([cell.seed, step]).standard_normal(r.shape)
-            r *= np.maximum(x @ self.teacher, 0) + cell.noise * noise > cell.theta
-        elif TASKS[cell.task].gated:
-            r *= r > 0
-        return np.einsum("nb,nbd->dn", r, x).astype(np.float64) / cell.b
-
-    def compact(self, first: np.ndarray, second: np.ndarray) -> None:
-        """These inputs have no symmetry to use."""
 
 
 def _label_gated(
@@ -151,6 +112,22 @@ def _gate_moment(cell: Cell, teacher_norm: float, power: int) -> float:
     return scipy.integrate.quad(
         integrand, -12, 12, points=[0, *np.clip(edge, 0, 11)], epsabs=1e-13
     )[0]
+
+
+def _size_biased(
+    rng: np.random.Generator, total: np.ndarray, freedom: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The factor that turns χ² draws into draws from `size_bias`'s mixture, and their odds. A χ²
+    that is size-biased by the power k is one with 2k more degrees of freedom."""
+    extra = 2 * rng.choice(_POWERS, total.shape) * (freedom > 0)
+    biased = total + _chi_squared(rng, extra)
+    density, ratio = np.zeros(total.shape), np.ones(total.shape)
+    for k in range(_POWERS.max() + 1):
+        if k in _POWERS:
+            density += ratio * np.mean(k == _POWERS)
+        ratio *= biased / np.maximum(freedom + 2 * k, 1)
+    drawn = total > 0
+    return np.where(drawn, biased / np.where(drawn, total, 1), 1), np.where(drawn, 1 / density, 1)
 
 
 def _chi_squared(rng: np.random.Generator, freedom: np.ndarray) -> np.ndarray:

@@ -5,23 +5,29 @@ import math
 import numpy as np
 
 from relutail.gate.options import Cell
-from relutail.theory.batches import Batches, GaussianBatches, SampledBatches, gated_by_label
-from relutail.theory.particles import TIME_BATCHES, Moved
+from relutail.theory.batches import Batches, gated_by_label
+from relutail.theory.particles import TIME_BLOCKS, Moved
 
 # The slow part q = e − v β / (1 − β) of the error, and the velocity v: (coordinates, particles).
 State = tuple[np.ndarray, np.ndarray]
 
 
+def _memory(cell: Cell) -> float:
+    return 1 / (1 - cell.momentum) + (1 / cell.lr if gated_by_label(cell) else 0)
+
+
+def schedule(cell: Cell) -> tuple[int, int]:
+    """The steps of a walk's burn-in, and of the whole walk."""
+    burn_in = int(np.clip(6 * _memory(cell), 40, 400))
+    return burn_in, burn_in + TIME_BLOCKS * 23
+
+
 class GateWalk:
-    def __init__(self, cell: Cell, teacher_norm: float) -> None:
-        self.cell = cell
-        relaxation = 1 / (1 - cell.momentum) + (1 / cell.lr if gated_by_label(cell) else 0)
-        self.burn_in = int(np.clip(6 * relaxation, 40, 400))
-        self.settled = self.burn_in >= 3 * relaxation
-        self.steps = self.burn_in + TIME_BATCHES * 18
-        source = GaussianBatches if cell.inputs == "normal" else SampledBatches
-        self.batches: Batches = source(cell, teacher_norm, self.steps)
-        self.particles = self.batches.particles
+    """For inputs that have the same variance in every direction."""
+
+    def __init__(self, cell: Cell, batches: Batches) -> None:
+        self.cell, self.batches, self.particles = cell, batches, batches.particles
+        (self.burn_in, self.steps), self.memory = schedule(cell), _memory(cell)
 
     def start(self, rng: np.random.Generator, lr: float, s: float, count: int) -> State:
         return self._first(rng, lr, count), np.zeros((self.batches.coordinates, count))
@@ -32,11 +38,12 @@ class GateWalk:
         decay = self.cell.weight_decay * (1 + 1e-12 * (lr * self.cell.weight_decay == 1))
         error = slow + beta / (1 - beta) * velocity if beta else slow
         expected = self._expected_square(lr, slow, velocity, error)
-        gradient = self.batches.gradient(error, step)
+        gradient, odds, source = self.batches.gradient(error, step)
         gradient = gradient + decay * error if decay else gradient
         slow = slow - lr / (1 - beta) * gradient
         velocity = beta * velocity + lr * gradient if beta else velocity
-        return Moved((slow, velocity), _dots(slow, slow) + _dots(velocity, velocity), expected)
+        square = np.maximum(_dots(slow, slow) + _dots(velocity, velocity), 1e-200)
+        return Moved((slow, velocity), square, expected, odds, source)
 
     def select(self, state: State, chosen: np.ndarray, scale: np.ndarray) -> State:
         slow, velocity = state

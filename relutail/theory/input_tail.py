@@ -9,6 +9,7 @@ for an exponential or a Gaussian tail.
 """
 
 import math
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +21,8 @@ _BODY = 30  # the first estimate leaves out all but this part of the sample
 _FEWEST = 100
 
 
-class Continuation(NamedTuple):
+@dataclass(frozen=True)
+class Continuation:
     """A tail whose local index is `index`, and rises by `rise` in the next decade of probability.
     Each later decade's rise is `ratio` times the one before."""
 

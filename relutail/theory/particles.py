@@ -1,47 +1,49 @@
-"""The index where there is no formula: the root of Kesten's k(s) = lim (E ‖Aₙ⋯A₁z‖ˢ)^(1/n) = 1.
+"""The growth of moments where there is no formula, by a population of particles.
 
-A population of unit vectors z takes a step each, is weighted by ‖Az‖ˢ and resampled; log k(s) is
-the mean over steps of the log of the mean weight. A `Walk` supplies the matrices and the norm.
+Unit vectors z take a step each, are weighted by ‖Az‖ˢ and resampled, and k(s) is the mean weight
+(Del Moral 2004, *Feynman-Kac Formulae*). A `Walk` supplies the matrices and the norm.
+
+The error has four parts, and each is measured in the run itself:
+
+- the noise, from the scatter between blocks of steps;
+- the bias of a finite population, which is minus the sum of the mean weight's autocovariances
+  (Hetherington 1984). It is taken out, and its size is added to the error;
+- what is left of the start, from the change between the two halves of the run;
+- where batches come from a finite pool, the pool's own sampling error.
 """
 
 import math
-from collections.abc import Callable
-from functools import cache, partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-import scipy
 
-TIME_BATCHES = 20
-_RUNGS = (2.0, 3.0, 4.5, 6.5, 10.0)
-# Above this mean of Σ (share of the weight)², k(s) rests on batches too rare to have been drawn.
-_MOST_CONCENTRATION = 0.01
+from relutail.theory.roots import Growth
 
-
-class WithError(NamedTuple):
-    value: float
-    error: float  # one standard error
+TIME_BLOCKS = 16
+# If one step's departure is over this share of all the squared departures, the mean rests on draws
+# too rare to have been sampled, and its scatter says little.
+_MOST_IN_ONE_STEP = 0.5
 
 
-class Growth(NamedTuple):
-    rate: float  # log k(s) / s, which rises with s and is the Lyapunov exponent at 0
-    error: float
-    reliable: bool
+# For each step, which member of the pool each particle drew, and its terms in the three sums.
+_Terms = list[tuple[np.ndarray, np.ndarray]]
 
 
 class Moved(NamedTuple):
     state: Any
     square: np.ndarray  # each particle's ‖Az‖²
-    expected: np.ndarray | None  # its expectation, where that is known
-    odds: np.ndarray | float = 1.0  # if s > 0, A may be drawn with a bias, which this undoes
+    expected: np.ndarray | None = None  # its expectation, where that is known
+    odds: np.ndarray | None = None  # the likelihood ratio, where A is drawn by importance sampling
+    source: np.ndarray | None = None  # which member of a finite pool each A is
 
 
 class Walk(Protocol):
     """A random linear recursion on many particles."""
 
     burn_in: int
-    steps: int  # the burn-in, and then a multiple of TIME_BATCHES
+    steps: int  # the burn-in, and then a multiple of TIME_BLOCKS
     particles: int
+    memory: float  # the steps that the particles take to forget their start
 
     def start(self, rng: np.random.Generator, lr: float, s: float, count: int) -> Any:
         """The state of `count` particles of unit norm."""
@@ -52,135 +54,74 @@ class Walk(Protocol):
         """The chosen particles, each times its scale."""
 
 
-class Population:
-    """The particles of one walk, at any step size.
-
-    Give `kinked` if the walk has slow directions: its growth is then nearly flat up to the root.
-    """
-
-    def __init__(self, walk: Walk, seed: int, kinked: bool = False) -> None:
-        self._kinked = kinked
-        self._root = _bracketed_root if kinked else _root
-        # Not of a method, which would keep the walk's large arrays alive in a cycle.
-        self.growth = cache(partial(_growth, walk, seed))
-
-    def lyapunov(self, lr: float) -> WithError:
-        return WithError(*self.growth(lr, 0.0, False)[:2])
-
-    def index(self, lr: float, highest: float = math.inf) -> WithError | float:
-        """α for a negative Lyapunov exponent, or just a lower bound where it is out of reach."""
-        rungs = [s for s in _RUNGS if s <= highest]
-        # Growth rises with s, so the top rung alone can show that none below holds the root.
-        is_light = self._kinked and self.growth(lr, rungs[-1], True).rate < 0
-        for low, high in () if is_light else zip([0.0, *rungs], rungs, strict=False):
-            if self.growth(lr, high, True).rate > 0:
-                root, reliable = self._root(partial(self.growth, lr), low, high, 0.2)
-                if reliable and 0 < root.value < 1.3 * high:
-                    return root
-                rungs = [s for s in rungs if s < high]
-                break
-        for s in reversed(rungs):
-            growth = self.growth(lr, s, False)
-            if growth.reliable and growth.rate + 3 * growth.error < 0:
-                return s
-        return 0.0
-
-    def lr_where_growth_stops(self, s: float, guess: float) -> WithError:
-        """The step size at which k(s) = 1: s = 2 for infinite variance, and 0 for divergence."""
-
-        def growth(lr: float, pilot: bool) -> Growth:
-            return self.growth(lr, s, pilot)
-
-        low = guess
-        for _ in range(12):
-            if growth(low, True).rate >= 0:
-                low /= 2
-            elif growth(2 * low, True).rate < 0:
-                low *= 2
-            else:
-                return self._root(growth, low, 2 * low, 0.05)[0]
-        return WithError(math.nan, math.nan)
-
-
-def _growth(walk: Walk, seed: int, lr: float, s: float, pilot: bool) -> Growth:
-    count = max(64, walk.particles // 10) if pilot else walk.particles
+def growth(walk: Walk, seed: int, lr: float, s: float, pilot: bool) -> Growth:
+    count = max(64, walk.particles // 8 // 4 * 4) if pilot else walk.particles
     rng = np.random.default_rng(seed)
     state = walk.start(rng, lr, s, count)
-    logs, surprise, concentration = np.zeros((3, walk.steps))
-    for step in range(walk.steps):
-        state, square, expected, odds = walk.step(state, lr, step)
-        surprise[step] = 0 if expected is None else (odds * square - expected).mean()
-        chosen = np.arange(count)
-        if s == 0:
-            logs[step] = np.log(square).mean() / 2
-        else:
-            weight = odds * square ** (s / 2)
-            logs[step] = math.log(weight.mean()) / s
-            concentration[step] = weight @ weight / weight.sum() ** 2
-            chosen = _resample(weight, rng)
-        state = walk.select(state, chosen, square[chosen] ** -0.5)
-
-    logs, surprise = logs[walk.burn_in :], surprise[walk.burn_in :]
-    if surprise.var():  # a control variate: its mean is 0, and at large d it is all the noise
-        logs = logs - surprise * np.cov(logs, surprise)[0, 1] / surprise.var(ddof=1)
-    means = logs.reshape(TIME_BATCHES, -1).mean(axis=1)
-    reliable = bool(concentration.mean() - 1 / count < _MOST_CONCENTRATION)
-    return Growth(means.mean(), means.std(ddof=1) / math.sqrt(TIME_BATCHES), reliable)
-
-
-def _root(
-    growth: Callable[[float, bool], Growth], low: float, high: float, width: float
-) -> tuple[WithError, bool]:
-    """A small pilot population finds the root and the slope; the full one corrects it."""
-
-    def pilot(x: float) -> float:
-        return growth(x, True).rate
-
-    x = low if pilot(low) >= 0 else scipy.optimize.brentq(pilot, low, high, xtol=width * high / 10)
-    left, right = max(x - width * high, 0), x + width * high
-    slope = (pilot(right) - pilot(left)) / (right - left)
-    for _ in range(3):
-        full = growth(x, False)
-        correction = full.rate / slope
-        x = max(x - correction, x / 4)
-        if abs(correction) < width * high / 4:
-            break
-    return WithError(float(x), float(abs(full.error / slope))), full.reliable and slope > 0
+    kept, burn_in = walk.steps - walk.burn_in, walk.burn_in
+    if pilot:  # its time goes on the steps and not on the particles
+        kept, burn_in = TIME_BLOCKS * (kept // (2 * TIME_BLOCKS)), burn_in * 3 // 4
+    # For each step: the sum of the odds, and the sums with those of the gain and of the surprise.
+    sums, ones, pool = np.zeros((kept, 3)), np.ones(count), _Terms()
+    for step in range(burn_in + kept):
+        state, square, expected, odds, source = walk.step(state, lr, step)
+        log_square = np.log(square)
+        weight = np.exp(np.minimum(log_square * (s / 2), 300)) if s else ones
+        odds = ones if odds is None else odds
+        if step >= burn_in:
+            gain = odds * ((weight - 1) / s if s else log_square / 2)
+            surprise = 0 * ones if expected is None else odds * (square - expected)
+            sums[step - burn_in] = odds.sum(), gain.sum(), surprise.sum()
+            if source is not None and not pilot:
+                pool.append((source, np.array([odds, gain, surprise], np.float32)))
+        chosen = _resample(weight * odds, rng)
+        state = walk.select(state, chosen, np.exp(log_square[chosen] * -0.5))
+    return _estimate(sums, pool, s, walk.memory)
 
 
-def _bracketed_root(
-    growth: Callable[[float, bool], Growth], low: float, high: float, width: float
-) -> tuple[WithError, bool]:
-    """The pilot only says where to look: the full population is tried on both sides of the root."""
+def _pool_variance(pool: _Terms, combination: np.ndarray) -> float:
+    """Of the sum of this combination of the terms, beyond what independent draws would have. It is
+    the cluster-robust variance (Liang and Zeger 1986), less its diagonal."""
+    if not pool:
+        return 0.0
+    residuals = np.concatenate([combination @ terms for _, terms in pool])
+    totals = np.bincount(np.concatenate([source for source, _ in pool]), residuals)
+    return max(float(totals @ totals - residuals @ residuals), 0.0)
 
-    def pilot(x: float) -> float:
-        return growth(x, True).rate
 
-    def between(left: float, right: float) -> tuple[float, float]:
-        slope = (growth(right, False).rate - growth(left, False).rate) / (right - left)
-        return left - growth(left, False).rate / slope, slope
+def _estimate(sums: np.ndarray, pool: _Terms, s: float, memory: float) -> Growth:
+    """The mean gain (‖Az‖ˢ − 1) / s is a ratio estimate, so that the odds' own noise cancels."""
+    total = sums[:, 0].sum()
+    gain, surprise = sums[:, 1:].sum(axis=0) / total
+    each = (sums[:, 1:] - sums[:, :1] * [gain, surprise]) * len(sums) / total
+    # The surprise is a control variate: its mean is 0, and at large d it is all the noise.
+    spread = each[:, 1] @ each[:, 1]
+    weight = each[:, 0] @ each[:, 1] / spread if spread else 0.0
+    residuals = each[:, 0] - weight * each[:, 1]
+    mean = gain - weight * surprise
+    k = 1 + s * mean
+    if not 0 < k < 1e100:  # far from the root, where only the sign matters
+        return Growth(math.copysign(100 / max(s, 1), mean), 0.0)
 
-    x = low if pilot(low) >= 0 else scipy.optimize.brentq(pilot, low, high, xtol=width * high / 8)
-    x = x or width * high
-    below = growth(x, False).rate < 0
-    for doubling in range(6):
-        other = x * (1 + 0.4 * width * 2**doubling) ** (1 if below else -1)
-        if (growth(other, False).rate < 0) != below:
-            break
-        x = other
-    else:
-        return WithError(math.nan, math.nan), False
-    left, right = sorted((x, other))
-    first, slope = between(left, right)
-    middle = float(np.clip(first, (4 * left + right) / 5, (left + 4 * right) / 5))
-    full = growth(middle, False)
-    root = (between(middle, right) if full.rate < 0 else between(left, middle))[0]
-    # The last correction stands for what the kink still hides.
-    return WithError(float(root), math.hypot(full.error / slope, root - first)), full.reliable
+    blocks = residuals.reshape(TIME_BLOCKS, -1).mean(axis=1)
+    noise = blocks.var(ddof=1) / TIME_BLOCKS
+    own = each[:, 0].reshape(TIME_BLOCKS, -1).mean(axis=1).var(ddof=1) * len(sums) / TIME_BLOCKS
+    population = s * (own - each[:, 0].var()) / 2 / k
+    early, late = blocks.reshape(2, -1)
+    change = (late.mean() - early.mean()) ** 2 - (early.var(ddof=1) + late.var(ddof=1)) / len(early)
+    # A start that decays as exp(−t/τ) leaves about 2τ/T times the change between the halves.
+    start = max(change, 0.0) * max(1, 2 * memory / len(sums)) ** 2
+    pooled = _pool_variance(pool, np.array([weight * surprise - gain, 1, -weight])) / total**2
+    error = math.sqrt(noise + population**2 + start + pooled)
+    reliable = np.square(residuals).max() <= _MOST_IN_ONE_STEP * (residuals @ residuals)
+    rate = math.log(k) / s if s else mean
+    # Noise cannot hide the sign of a rate that a rare draw has made large.
+    return Growth(rate + population / k, error / k, bool(reliable or rate > 0))
 
 
 def _resample(weight: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Systematic resampling: each particle is copied its expected number of times, rounded."""
-    edges = np.cumsum(weight)
-    edges = np.minimum(edges / edges[-1] * len(weight) + rng.random(), len(weight)).astype(int)
-    return np.repeat(np.arange(len(weight)), np.diff(edges, prepend=0))
+    count, edges = len(weight), weight.cumsum()
+    edges = (edges * (count / edges[-1]) + rng.random()).astype(np.intp)
+    # Place j goes to the particle after all those whose copies end by j.
+    return np.bincount(edges[:-1], minlength=count).cumsum()[:count]

@@ -7,13 +7,12 @@ from typing import Any
 from scipy import special
 
 from relutail.checks import InputError
-from relutail.gate.inputs import input_law
 from relutail.gate.options import Cell
 from relutail.gate.tasks import RULES, TASKS
 from relutail.theory.batches import gated_by_label
-from relutail.theory.gate_walk import GateWalk
-from relutail.theory.particles import Population, WithError
+from relutail.theory.gate_recursion import GateRecursion, Unpredictable
 from relutail.theory.quadrature import LARGEST_INDEX, Multiplier
+from relutail.theory.roots import WithError
 
 _LARGEST_SAMPLED_BATCH = 20_000  # b × d, for inputs that are not normal
 _LARGEST_LABEL_GATED_B = 20_000
@@ -40,7 +39,8 @@ _DIVERGES = "The Lyapunov exponent is not negative: the run diverges, and has no
 class Prediction:
     """What theory says of one cell. None means undefined; `notes` says why.
 
-    Fields ending in `_error` are standard errors, which only particles have.
+    Fields ending in `_error` are standard errors that include the method's bias. Only particles
+    have them.
     """
 
     task: str
@@ -78,14 +78,17 @@ def predict_cell(cell: Cell, method: str = "auto", with_step_sizes: bool = True)
     blank = Prediction(cell.task, cell.algorithm, cell.d, cell.b, cell.lr)
     if cell.clip is not None and TASKS[cell.task].noisy:
         return replace(blank, **_when_clipped(cell))
-    if obstacle := _obstacle(cell):
-        return replace(blank, notes=(f"No predicted index: {obstacle}.",))
+    if why := _obstacle(cell):
+        return replace(blank, notes=(f"No predicted index: {why}.",))
     formula = Multiplier(cell.d, cell.b, TASKS[cell.task].gated, cell.weight_decay)
     if has_formula(cell) and method != "particles":
         found = _by_quadrature(cell, formula, with_step_sizes)
     else:
         guess = formula.lr_infinite_variance * (1 - cell.momentum) / 1.4
-        found = _by_particles(cell, guess if with_step_sizes else None)
+        try:
+            found = _by_particles(cell, guess, with_step_sizes)
+        except Unpredictable as obstacle:
+            return replace(blank, notes=(f"No predicted index: {obstacle}.",))
     if formula.gated and cell.lr * cell.weight_decay == 1 and not cell.momentum:
         found |= {"lyapunov": -math.inf, "lyapunov_error": None, "notes": (*found["notes"], _WIPED)}
     return replace(blank, **found)
@@ -137,32 +140,31 @@ def _by_quadrature(cell: Cell, formula: Multiplier, with_step_sizes: bool) -> di
     return found | {"notes": tuple(notes)}
 
 
-def _by_particles(cell: Cell, lr_guess: float | None) -> dict[str, Any]:
-    walk, notes = GateWalk(cell, _teacher_norm(cell)), [_SIMULATED]
-    population = Population(walk, cell.seed)
-    # Beyond a quarter of the inputs' own index, the weights have no variance.
-    highest = input_law(cell.inputs).tail_index / 4
-    estimates = {"lyapunov": population.lyapunov(cell.lr)}
+def _by_particles(cell: Cell, lr_guess: float, with_step_sizes: bool) -> dict[str, Any]:
+    recursion, notes = GateRecursion(cell, _teacher_norm(cell), lr_guess), [_SIMULATED]
+    estimates = {"lyapunov": (lyapunov := recursion.lyapunov(cell.lr))}
     found: dict[str, Any] = {"method": "particles"}
-    if abs(estimates["lyapunov"].value) < 2 * estimates["lyapunov"].error:
-        notes.append("The Lyapunov exponent is within two standard errors of 0: it may diverge.")
-    elif estimates["lyapunov"].value > 0:
+    if lyapunov.value > 2 * lyapunov.error:
         notes.append(_DIVERGES)
-    elif isinstance(index := population.index(cell.lr, highest), WithError):
+    elif isinstance(index := recursion.index(cell.lr), WithError):
         estimates["alpha"] = index
+    elif index.value or lyapunov.value < -2 * lyapunov.error:
+        found["alpha_above"] = index.value
+        notes.append(f"α is above {index.value:g}, if finite: higher moments are not resolved.")
+        if math.isfinite(recursion.ceiling):
+            notes.append(f"The inputs' own power tail keeps α below {recursion.ceiling:.2g}.")
     else:
-        found["alpha_above"] = index
-        notes.append(f"α is above {index:g}, if finite: particles cannot resolve higher moments.")
-        if math.isfinite(ceiling := input_law(cell.inputs).tail_index / 2):
-            notes.append(f"The inputs' own power tail keeps α below {ceiling:g}.")
-    if lr_guess is not None:
+        notes.append("The Lyapunov exponent is within two standard errors of 0: it may diverge.")
+    if with_step_sizes:
         for name, s in (("lr_infinite_variance", 2.0), ("lr_diverges", 0.0)):
-            estimates[name] = population.lr_where_growth_stops(s, lr_guess)
+            estimates[name] = recursion.lr_where_growth_stops(s)
     for name, (value, error) in estimates.items():
-        if math.isfinite(value):
+        if name == "lr_infinite_variance" and value == 0:
+            notes.append("The inputs have no fourth moment, so α is below 2 at every step size.")
+        elif math.isfinite(value):
             found |= {name: float(value), f"{name}_error": float(error)}
         else:
-            notes.append(f"{name} is not within a factor of 4,000 of plain SGD's.")
+            notes.append(f"{name} is not resolved: it rests on draws that are too rare or slow.")
 
     if gated_by_label(cell) and cell.teacher_norm is None:
         notes.append(
@@ -173,8 +175,6 @@ def _by_particles(cell: Cell, lr_guess: float | None) -> dict[str, Any]:
         notes.append(
             "With these inputs α depends on the teacher's direction: this is a random one."
         )
-    if not walk.settled:
-        notes.append("The particles' directions settle slowly here: the errors may be too small.")
     return found | {"notes": tuple(notes)}
 
 

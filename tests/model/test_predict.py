@@ -108,13 +108,55 @@ def test_a_diagram_is_drawn_saved_and_selected_from(diagram, tmp_path):
     assert "diverges</td>" in views.to_html(found) and "above 10" in views.to_html(found)
 
 
-def test_the_quick_setting_takes_a_part_of_the_examples_and_few_directions():
+def test_the_quick_setting_takes_few_directions():
     problem = problems.least_squares(*features(600, 150))
     with adapted(*problem[:3], 4, 600) as model:
-        edge = quick_edge(model, 0.01, 64, effort=QUICK._replace(examples=512))
-    assert edge.directions == 16 and "512 random examples of 600" in " ".join(edge.notes)
+        edge = quick_edge(model, 0.01, 64)
+    assert edge.directions == 16
     expected = exact.lr_infinite_variance(problem.factors, 64)
     assert edge.lr_infinite_variance == pytest.approx(expected, rel=0.1)
+
+
+def half_square(w, x):
+    return ((x @ w) ** 2).mean() / 2
+
+
+def test_a_high_index_is_set_by_pairs_of_rare_examples():
+    x = np.random.default_rng(0).standard_t(3, (2000, 1)).astype("f")
+    pairs = (x**2 + x.T**2).astype(float) / 2
+    lr = scipy.optimize.brentq(lambda lr: np.mean((1 - lr * pairs) ** 8) - 1, 0.01, 0.1)
+    edge = relutail.model.predict(half_square, np.zeros(1, "f"), x, lr=lr, b=2)
+    assert_near(edge, "alpha", 8, 0.002)
+    assert "errors are for this data set" in " ".join(edge.notes)
+
+
+@pytest.mark.parametrize("on_every_array", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_weight_decay_inside_the_loss(on_every_array):
+    """The examples use only the first array, so a ridge on the second changes no figure."""
+    x = (np.random.default_rng(0).normal(size=(60, 3000)) / 3000**0.5).astype("f")
+
+    def loss(w, x):
+        return half_square(w[0], x) + 0.003 * (
+            (w[0] ** 2).sum() + on_every_array * (w[1] ** 2).sum()
+        )
+
+    params = np.zeros(3000, "f"), np.zeros(500, "f")
+    with adapted(loss, params, x, 4, 60) as model:
+        edge = quick_edge(model, 1.0, 4, effort=QUICK._replace(directions=32))
+    assert_near(
+        edge, "lr_infinite_variance", exact.lr_infinite_variance(x[:, None], 4, 0.006), 0.06
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("b", [1, 32])
+def test_probes_that_chose_the_directions_do_not_measure_what_is_left(b):
+    """With an even spectrum nearly everything is left, and such probes read it 25% to 50% low."""
+    x = np.random.default_rng(0).normal(size=(300, 300)).astype("f")
+    lr = exact.lr_infinite_variance(x[:, None], b)
+    edge = relutail.model.predict(half_square, np.zeros(300, "f"), x, lr=lr / 9, b=b, directions=32)
+    assert edge.lr_infinite_variance == pytest.approx(lr, rel=0.12)
+    assert_near(edge, "lr_infinite_variance", lr, 0.15)
 
 
 @pytest.mark.slow

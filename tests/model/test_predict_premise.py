@@ -101,6 +101,7 @@ def test_dropout_is_part_of_each_example():
     edge = relutail.model.predict(loss, W[:1], np.ones((5, 1), np.float32), lr=0.1, b=1)
     assert edge.lr_infinite_variance == pytest.approx(0.5, rel=1e-3)
     assert edge.sharpness == pytest.approx(2, abs=4 * 2 / 2048**0.5)
+    assert edge.sharpness_error == pytest.approx(2 / 2048**0.5, rel=0.6)
     assert "as dropout does" in " ".join(edge.notes)
 
 
@@ -127,7 +128,21 @@ def test_a_target_behind_stop_gradient():
     def loss(w, x):
         return ((x @ w - jax.lax.stop_gradient(x @ w) / 2) ** 2).mean()
 
-    assert "Warning: The Hessian misses 50%" in notes(loss, W, X)[0]
+    with pytest.warns(UserWarning, match="The Hessian misses 50%"):
+        edge = relutail.model.predict(loss, W, X)
+    assert edge.alpha is edge.alpha_above is edge.lr_infinite_variance is edge.lyapunov is None
+    assert "<table>" in edge._repr_html_() and relutail.plot(edge).axes
+
+
+def test_a_network_whose_units_have_all_died_is_warned_of():
+    def loss(w, x):
+        return ((jax.nn.relu(x @ w["in"] + w["bias"]) @ w["out"] + w["last"] - x[:, 0]) ** 2).mean()
+
+    params = {"in": X[:3] / 10, "bias": np.full(3, -9, "f"), "out": W + 1, "last": X[:, 0].mean()}
+    with pytest.warns(UserWarning, match="gradients are gone: 3 of its 4 arrays") as raised:
+        edge = relutail.model.predict(loss, params, X, lr=0.1, b=4)
+    assert edge.notes[0].startswith("Warning: The model's gradients are gone")
+    assert raised[0].filename == __file__
 
 
 @pytest.mark.slow

@@ -12,10 +12,9 @@ def by_particles(**options):
 
 
 def assert_agrees(particles, exact, name):
-    """Within four standard errors, and the 0.2% bias of a finite population."""
     value, error = getattr(exact, name), getattr(particles, f"{name}_error")
     assert error < 0.01 * abs(value)
-    assert abs(getattr(particles, name) - value) < 4 * error + 0.002 * abs(value)
+    assert abs(getattr(particles, name) - value) < 4 * error
 
 
 def test_every_figure_matches_quadrature():
@@ -43,7 +42,9 @@ def test_the_index_matches_quadrature(cell):
     [
         ({"algorithm": "linear-update", "lr": 0.55, "teacher_norm": 1}, 2.78),
         ({"algorithm": "linear-update", "lr": 0.5, "teacher_norm": 30, "noise": 10}, 4.53),
-        ({"task": "regression", "lr": 0.55, "inputs": "uniform"}, 3.59),
+        pytest.param(
+            {"task": "regression", "lr": 0.55, "inputs": "uniform"}, 3.59, marks=pytest.mark.slow
+        ),
         ({"task": "regression", "lr": 0.3, "momentum": 0.5}, 3.85),
     ],
     ids=str,
@@ -52,11 +53,14 @@ def test_reference_table(options, alpha):
     assert by_particles(**options).alpha == pytest.approx(alpha, rel=0.03)
 
 
-def test_an_index_set_by_rare_batches_is_only_bounded():
+def test_an_index_set_by_rare_batches_is_found():
     cell = {"task": "regression", "d": 1, "b": 1, "lr": 0.2}
-    found = by_particles(**cell)
-    assert found.alpha is None
-    assert 2 <= found.alpha_above < relutail.predict(**cell).alpha
+    assert_agrees(by_particles(**cell), relutail.predict(**cell), "alpha")
+
+
+def test_an_index_above_ten_is_only_bounded():
+    found = by_particles(task="regression", d=1, b=1, lr=0.1)
+    assert found.alpha is None and found.alpha_above == 10
 
 
 def test_where_theory_does_not_apply_it_says_why():
