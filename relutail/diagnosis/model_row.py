@@ -11,17 +11,17 @@ from relutail import devices
 from relutail.diagnosis import divergence
 from relutail.diagnosis.drift import drift_remarks
 from relutail.diagnosis.far_tail import far_verdict
-from relutail.diagnosis.model_health import Health, is_round_off, late, rise
+from relutail.diagnosis.model_health import Health, is_round_off
+from relutail.diagnosis.model_tail import judged_norms, plain_tail
 from relutail.diagnosis.row import UNSETTLED
 from relutail.diagnosis.survival import Curve, survival_of
-from relutail.diagnosis.tail import TOO_FEW, TREND_SCORE, Tail, unsettled, without_theory
+from relutail.diagnosis.tail import TREND_SCORE, Tail
 from relutail.ensemble.reading import FarTail
 from relutail.notes import Note
+from relutail.replicas.directions import Directions
 from relutail.replicas.sample import Sample
 from relutail.tails.block_sum import BlockSum, block_sum
-from relutail.tails.dependent import hill_ladder
 
-_BURN_INS = 0.25, 0.5  # of the run: the first that leaves no trend
 _STALLED = Tail(
     "inconclusive",
     "The replicas have stopped moving, but for round-off. Nothing holds the gradient at one scale, "
@@ -31,6 +31,16 @@ _MANY_RETURNED = 0.1
 _MAY_BE_STATIONARY = (
     "But {:,} replicas came back from as far out. The run may have a stationary tail that is still "
     "filling, or so heavy that it overflows: more steps, in float64, would tell."
+)
+_RUNS_AWAY = Note(
+    "The run diverges, although few replicas have got far yet: each step multiplies their "
+    "error by more than 1 on average. So there is no α. Lower lr.",
+    "warning",
+)
+_GONE = (
+    "The gradients are gone in {:,} of {:,} replicas: whole arrays of weights get exactly 0, as "
+    "when all of a layer's ReLUs have died. Every figure is of what still moves, and more steps "
+    "will not help. If the network died in this run, lower lr."
 )
 _FINER = "Lower steps, or use float64: jax.enable_x64(True), with float64 params and data."
 
@@ -43,26 +53,31 @@ class Diagnosis(NamedTuple):
     layers: dict[str, dict[str, float]]  # each one's block-sum fields
 
 
-def diagnose(sample: Sample, health: Health, far: FarTail | None) -> Diagnosis:
+def diagnose(
+    sample: Sample, health: Health, far: FarTail | None, directions: Directions
+) -> Diagnosis:
     run, curve = sample.run, _curves(sample)
     values: dict[str, Any] = {name: curve[name][-1] for name in ("loss", "log10_gradient_norm")}
     with np.errstate(divide="ignore"):
         error = np.log10(_median(sample.error.sum(axis=1))) / 2
     values |= {"diverged": health.diverged, "log10_error": error}
-    if health.has_diverged:
-        notes = [divergence.NO_ALPHA]
+    if health.has_diverged or (far and far.verdict == divergence.DIVERGED.verdict):
+        many = health.diverged > divergence.MOST_DIVERGED * run.replicas
+        notes = [divergence.NO_ALPHA if many else _RUNS_AWAY]
         if health.returned > _MANY_RETURNED * run.replicas:
             notes.append(Note(_MAY_BE_STATIONARY.format(health.returned), "warning"))
         return Diagnosis(values | divergence.DIVERGED._asdict(), notes, curve, {}, {})
 
     whole, *layers = _estimates(sample, health)
-    judged, trend = _judged(sample)
+    judged, trend = judged_norms(sample)
     if health.stalled:
         tail, warnings = _STALLED, [f"The steps have shrunk to round-off. {_FINER}"]
     elif far is None:
-        tail, warnings = _plain_tail(judged, trend)
+        tail, warnings = plain_tail(judged, trend, directions)
     else:
         tail, warnings = None, [UNSETTLED] * (abs(trend) > TREND_SCORE)
+    if health.dead:
+        warnings = [_GONE.format(health.dead, run.replicas), *warnings * health.stalled]
     lost = [name for name, one in zip(sample.layers, layers, strict=True) if one is None]
     if whole is None or lost:
         where = f" in {len(lost):,} of {len(layers):,} layers" * (whole is not None)
@@ -101,26 +116,6 @@ def _estimates(sample: Sample, health: Health) -> list[BlockSum | None]:
         return list(
             cores.map(estimate, [slice(None), *places], [slice(None), *sample.layers.values()])
         )
-
-
-def _judged(sample: Sample) -> tuple[np.ndarray, float]:
-    """The late log norms of the gradient, and their trend in standard errors."""
-    for burn_in in _BURN_INS:
-        log_norm = late(sample, burn_in)
-        if abs(trend := rise(log_norm)) <= TREND_SCORE:
-            break
-    return log_norm, trend
-
-
-def _plain_tail(log_norm: np.ndarray, trend: float) -> tuple[Tail, list[str]]:
-    if min(log_norm.shape) < 2:
-        return TOO_FEW, []
-    if abs(trend) > TREND_SCORE:
-        way = "rising" if trend > 0 else "falling"
-        return unsettled(f"the gradient's norm is still {way}. Raise steps")
-    if not (rungs := hill_ladder(log_norm)):
-        return TOO_FEW, []
-    return without_theory(log_norm, log_norm.size, rungs, "gradient norms", "Use far_tail=True")
 
 
 def _curves(sample: Sample) -> dict[str, np.ndarray]:

@@ -41,7 +41,8 @@ def simulate(
     """Train many replicas of a JAX model, each on its own batches, and measure their tail.
 
     The result has the paper's block-sum `alpha` of the late iterates, with `alpha_centred` and
-    `drift`, whole and for each layer. Its `verdict` and `alpha_tail` are of the gradient's norm.
+    `drift`, whole and for each layer. Its `verdict` is of the gradient's norm, and so is
+    `alpha_tail`, which `far_tail=True` measures.
 
     >>> import numpy as np
     >>> x, y = np.split(np.random.default_rng(0).normal(size=(100, 6)), [5], axis=1)
@@ -66,7 +67,7 @@ def simulate(
         centre: what the sample is measured from: "start", "zero", weights in the form of
             `params`, or a function from a replica's first params to those.
         probe: the number of fixed examples on which the gradient's norm is watched. By default
-            128 or four batches, whichever is more.
+            128 or four batches, whichever is more. Half are the sharpest of all the examples.
         far_tail: also follow the tail far past what the replicas see, with a weighted ensemble.
         far_steps: about the most steps that the ensemble may take.
         far_slots: the copies of the model in each of its eight ensembles.

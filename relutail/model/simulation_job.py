@@ -10,10 +10,12 @@ import xarray as xr
 
 from relutail import devices, jobs, pacing
 from relutail.checks import InputError
-from relutail.diagnosis.model_health import health_of
+from relutail.diagnosis.model_health import health_of, with_slow_divergence
 from relutail.diagnosis.model_row import Diagnosis, diagnose
+from relutail.diagnosis.model_tail import allowing_for_rare_draws, checked, judged_norms
 from relutail.notes import Note
-from relutail.replicas.far_tail import ModelClimb
+from relutail.replicas.directions import Directions
+from relutail.replicas.far_tail import ModelClimb, course_for, obstacle
 from relutail.replicas.options import labels
 from relutail.replicas.sample import last_iterates, sample_of
 from relutail.replicas.setup import Setup, digests
@@ -59,8 +61,8 @@ class SimulationJob(jobs.Job):
 
     def resume(self, saved: xr.Dataset, path: Path, tell: Callable[[Note], None]) -> None:
         # A folder may have no digest of the gradient. The loss's will do if it fixes the gradient.
-        if "gradient_digest" not in config_of(saved) and not self._setup.own_rules:
-            del self.identity["gradient_digest"]
+        if "rules_digest" not in config_of(saved) and not self._setup.own_rules:
+            del self.identity["rules_digest"]
         super().resume(saved, path, tell)
         self._finished = None if "unfinished" in saved.attrs else saved
 
@@ -73,6 +75,9 @@ class SimulationJob(jobs.Job):
             return self._finished
         context.changed({})  # the folder is this run's from now on
         snapshot = devices.from_leader(unpacked(context.read, self._file))
+        # Looks at another probe would not make one curve with this run's.
+        if snapshot and not np.array_equal(snapshot.get("sharp", []), self._setup.sharp):
+            snapshot = None
         run, plan = self._setup.run, self._setup.plan
         training, done = Training(self._setup, snapshot), 0
         plain = int((run.steps - training.done).sum())
@@ -89,18 +94,24 @@ class SimulationJob(jobs.Job):
 
         training.run(advanced, partial(checkpoint, training))
         sample, far = sample_of(training), None
-        health = health_of(sample)
+        health = health_of(sample, training.loss_fell)
+        directions = Directions(training, health.finite)
+        health = with_slow_divergence(health, directions)
         if run.far_tail and health.has_a_tail_to_follow:
-            climb, most = ModelClimb(training, np.flatnonzero(health.finite), snapshot), 0.0
-            checkpoints = pacing.Timer()
-            for share in climb.stretches():
-                context.report(plain + (most := max(most, share)) * climbing, plain + climbing)
-                checkpoints.run_if_due(partial(checkpoint, climb))
-            far = climb.finish()
-        elif run.far_tail:
+            course = course_for(self._setup, directions.walks(remembering=True))
+            if (far := obstacle(training, course)) is None:
+                climb = ModelClimb(training, np.flatnonzero(health.finite), course, snapshot)
+                checkpoints, most = pacing.Timer(), 0.0
+                for share in climb.stretches():
+                    context.report(plain + (most := max(most, share)) * climbing, plain + climbing)
+                    checkpoints.run_if_due(partial(checkpoint, climb))
+                far = climb.finish()
+            far = allowing_for_rare_draws(far, self._setup, course, directions)
+            far = checked(far, judged_norms(sample)[0], directions)
+        if run.far_tail:
             context.report(plain + climbing, plain + climbing)
 
-        self._finished = self._result(diagnose(sample, health, far))
+        self._finished = self._result(diagnose(sample, health, far, directions))
         context.changed({self._file: None})
         if not self._samples:
             return self._finished

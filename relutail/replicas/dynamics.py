@@ -14,6 +14,7 @@ from relutail.devices import REPEATABLE_SUMS
 from relutail.gate import optimizers
 from relutail.gate.blocks import WIDEST_VECTORS
 from relutail.gate.engines.draws import stored, threefry
+from relutail.replicas.tilt import Tilt
 
 _SAMPLER, _LOSS, _ROWS = range(3)  # a step's streams of random numbers
 PROBE_REPLICA = 2**31 - 1  # the probe draws as a replica that no run has
@@ -29,6 +30,7 @@ class Given(NamedTuple):
     loss: Partial  # of the trained arrays, a batch and a key
     data: Any  # None if there is a sampler
     probe: Any  # fixed batches, on a first axis
+    shares: Any  # of the data that each of them stands for
     lr: Any
     seed: Any
 
@@ -42,7 +44,8 @@ class State(NamedTuple):
 class Seen(NamedTuple):
     log_gradient_norm: Any  # on the probe
     log_weight_norm: Any
-    loss: Any  # on the probe
+    loss: Any  # of all the data, as the probe's shares estimate it
+    gone: Any  # the share of the weights in arrays whose gradient is exactly 0
 
 
 @dataclass(frozen=True)
@@ -57,9 +60,22 @@ class Dynamics:
 
     def step(self, given: Given, state: State, replica: Array, number: Array) -> State:
         """Its draws depend on the seed and on these two numbers alone."""
-        batch = self.batch(given, replica, number)
+        return self._moved(given, state, self.batch(given, replica, number), replica, number)
+
+    def tilted_step(
+        self, given: Given, tilt: Tilt, state: State, replica: Array, number: Array
+    ) -> tuple[State, Array]:
+        """A step on a batch from `tilt`, and the logarithm of its weight."""
+        words = stored(lambda: _words(given.seed, replica, number, 1 + self.b), number)
+        rows = stored(lambda: tilt.rows(words[0], words[1:]), number)
+        log_weight = tilt.log_weight(rows)
+        return self._moved(given, state, _examples(given, rows), replica, number), log_weight
+
+    def _moved(
+        self, given: Given, state: State, batch: Any, replica: Array, number: Array
+    ) -> State:
         key = _key(given.seed, replica, number, _LOSS)
-        gradient = jax.grad(_loss_of(given, state))(state.weights, batch, key)
+        gradient = jax.grad(loss_of(given, state))(state.weights, batch, key)
         if self.optimizer is None:
             change, memory = jax.tree.map(lambda g: -given.lr.astype(g.dtype) * g, gradient), ()
         else:
@@ -75,26 +91,27 @@ class Dynamics:
         examples = np.uint32(len(jax.tree.leaves(given.data)[0]))
 
         def draw_rows() -> Array:
-            counters = _ROWS + jnp.arange(-(-self.b // 2), dtype=jnp.uint32)
-            words = threefry((given.seed, replica), number.astype(jnp.uint32), counters)
-            return (jnp.concatenate(words)[: self.b] % examples).astype(jnp.int32)
+            return (_words(given.seed, replica, number, self.b) % examples).astype(jnp.int32)
 
-        rows = stored(draw_rows, number)
-        return jax.tree.map(lambda array: array.at[rows].get(mode="promise_in_bounds"), given.data)
+        return _examples(given, stored(draw_rows, number))
 
 
 def observe(given: Given, state: State) -> Seen:
-    loss, batches = _loss_of(given, state), len(jax.tree.leaves(given.probe)[0])
+    loss, batches = loss_of(given, state), len(jax.tree.leaves(given.probe)[0])
     numbers = jnp.arange(batches, dtype=jnp.int32)
 
     def on_one(weights: Any, batch: Any, number: Array) -> Array:
         return loss(weights, batch, _key(given.seed, jnp.uint32(PROBE_REPLICA), number, _LOSS))
 
-    def on_all(weights: Any) -> Array:
-        return jax.vmap(on_one, (None, 0, 0))(weights, given.probe, numbers).mean()
+    def on_all(weights: Any) -> tuple[Array, Array]:
+        losses = jax.vmap(on_one, (None, 0, 0))(weights, given.probe, numbers)
+        return losses.mean(), (losses.astype(jnp.float32) * given.shares).sum()
 
-    value, gradient = jax.value_and_grad(on_all)(state.weights)
-    return Seen(_log_norm(gradient), _log_norm(state.weights), value.astype(jnp.float32))
+    gradient, value = jax.grad(on_all, has_aux=True)(state.weights)
+    leaves = jax.tree.leaves(gradient)
+    size = sum(leaf.size for leaf in leaves)
+    gone = sum((abs(leaf).max() == 0) * np.float32(leaf.size / size) for leaf in leaves)
+    return Seen(_log_norm(gradient), _log_norm(state.weights), value, gone)
 
 
 def each(function: Callable, width: int, *arguments: Any) -> Any:
@@ -104,9 +121,18 @@ def each(function: Callable, width: int, *arguments: Any) -> Any:
     return lax.map(lambda own: function(*own), arguments, batch_size=width)
 
 
-def _loss_of(given: Given, state: State) -> Partial:
+def loss_of(given: Given, state: State) -> Partial:
     (shared,) = given.loss.args
     return Partial(given.loss.func, [state.own.get(at, one) for at, one in enumerate(shared)])
+
+
+def _words(seed: Array, replica: Array, number: Array, count: int) -> Array:
+    counters = _ROWS + jnp.arange(-(-count // 2), dtype=jnp.uint32)
+    return jnp.concatenate(threefry((seed, replica), number.astype(jnp.uint32), counters))[:count]
+
+
+def _examples(given: Given, rows: Array) -> Any:
+    return jax.tree.map(lambda array: array.at[rows].get(mode="promise_in_bounds"), given.data)
 
 
 def _key(seed: Array, replica: Array, number: Array, stream: int) -> Array:

@@ -21,28 +21,30 @@ _WIDEST_ON_A_CPU = 128
 _FEWEST_RECORDS, _MOST_RECORDS = 16, 128
 _EXAMPLES_FOR_EACH_PROBED = 16  # that training sees, to keep the watching cheap
 _BYTES_A_CALL = 2**34  # a few seconds' work, after which Ctrl-C is heard
-_FAR_BYTES, _USUAL_FAR_STEPS, _MOST_FAR_STEPS = 1e13, 20_000, 1_000_000
-_RARE_AMONG_BATCHES, _MORE_SLOTS = 64, 4 * SLOTS
+_FAR_BYTES, USUAL_FAR_STEPS, _MOST_FAR_STEPS = 1e13, 20_000, 4_000_000
 _FAR_COPIES = 8  # of each slot's state: its entrant, the round's start, and those on the host
 _USUAL_PERIOD = 4  # steps between the far tail's looks at the probe
 
 
 class Plan(NamedTuple):
+    step_bytes: int  # of one replica's intermediate arrays
+    look_bytes: int
     widest: int  # the replicas that one device may take at once
     width: int  # as many as it does, in blocks of equal size
     loops: bool  # whether a call takes many steps: on a CPU, a convolution is slow in a loop
     records: np.ndarray  # the steps after which the probe is looked at, from 0 to the last
     stops: np.ndarray  # the steps at which a call ends
     steps_a_call: int  # at most
-    rare_examples: bool  # whether a batch seldom holds a given one
-    far_slots: int
-    far_steps: int
     far_work: float  # a guess, in plain replicas' steps. It serves only to show progress
 
+    def far_steps(self, slots: int, stride: int) -> int:
+        """How many each slot can afford, if the far tail takes `stride` of them as one."""
+        slot_bytes = self.step_bytes + self.look_bytes / max(stride, _USUAL_PERIOD)
+        affordable = _FAR_BYTES / (slot_bytes * ENSEMBLES * slots)
+        return int(np.clip(affordable, USUAL_FAR_STEPS, _MOST_FAR_STEPS))
 
-def make_plan(
-    run: Run, state: State, step: Any, look: Any, probed: int, examples: int | None
-) -> Plan:
+
+def make_plan(run: Run, state: State, step: Any, look: Any, probed: int) -> Plan:
     """`step` and `look` are one replica's traced programs. Refuses what would not fit."""
     (step_bytes, convolves), (look_bytes, _) = _survey(step), _survey(look)
     if devices.on_accelerator():
@@ -65,18 +67,11 @@ def make_plan(
     stops = np.concatenate([[*range(a + a_call, b, a_call), b] for a, b in pairwise(fixed)])
 
     slot_bytes = ENSEMBLES * (step_bytes + look_bytes / _USUAL_PERIOD)
-    # A tail that a few rarely drawn examples make takes more slots to meet them in every bin.
-    rare = (examples or 0) > _RARE_AMONG_BATCHES * run.b
-    affords_more = _FAR_BYTES / (slot_bytes * _MORE_SLOTS) > _USUAL_FAR_STEPS
-    slots = run.far_slots or (_MORE_SLOTS if rare and affords_more else SLOTS)
-    steps = int(np.clip(_FAR_BYTES / (slot_bytes * slots), _USUAL_FAR_STEPS, _MOST_FAR_STEPS))
-    steps = run.far_steps or steps
-    work = min(steps, _USUAL_FAR_STEPS) * slots * slot_bytes / step_bytes
+    slots, steps = run.far_slots or SLOTS, min(run.far_steps or math.inf, USUAL_FAR_STEPS)
+    work = run.far_tail * steps * slots * slot_bytes / step_bytes
     _check_memory(run, state, max(step_bytes, look_bytes), ENSEMBLES * slots)
     loops = devices.on_accelerator() or not convolves
-    return Plan(
-        widest, width, loops, records, stops, a_call, rare, slots, steps, run.far_tail * work
-    )
+    return Plan(step_bytes, look_bytes, widest, width, loops, records, stops, a_call, work)
 
 
 def _survey(program: Any) -> tuple[int, bool]:
@@ -86,13 +81,13 @@ def _survey(program: Any) -> tuple[int, bool]:
     def visit(equation: Any, *_: Any) -> None:
         names.add(equation.primitive.name)
         if not {"jaxpr", "call_jaxpr", "branches"} & equation.params.keys():
-            sizes.extend(_bytes(var.aval) for var in equation.outvars)
+            sizes.extend(bytes_of(var.aval) for var in equation.outvars)
 
     jax_trace.reached(program.jaxpr, [False] * len(program.jaxpr.invars), visit)
     return sum(sizes), "conv_general_dilated" in names
 
 
-def _bytes(tree: Any) -> int:
+def bytes_of(tree: Any) -> int:
     arrays = (leaf for leaf in jax.tree.leaves(tree) if hasattr(leaf, "dtype"))
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in arrays)
 
@@ -100,7 +95,7 @@ def _bytes(tree: Any) -> int:
 def _check_memory(run: Run, state: State, working: int, slots: int) -> None:
     size = sum(leaf.size for leaf in jax.tree.leaves(state.weights))
     # Beside the state: the start, three arrays for the window, and the float64 sample, twice.
-    kept = _bytes(state) + 4 * _bytes(state.weights) + 16 * size + 16 * _MOST_RECORDS
+    kept = bytes_of(state) + 4 * bytes_of(state.weights) + 16 * size + 16 * _MOST_RECORDS
     what = f"A run of {run.replicas:,} replicas with {size:,} parameters"
     check_host_memory(run.replicas * kept, what, "Lower replicas, or freeze some of the layers.")
     check_device_memory(
@@ -108,7 +103,7 @@ def _check_memory(run: Run, state: State, working: int, slots: int) -> None:
     )
     if run.far_tail:
         check_device_memory(
-            slots * _FAR_COPIES * _bytes(state),
+            slots * _FAR_COPIES * bytes_of(state),
             f"The far tail, with {slots:,} copies of {size:,} parameters,",
             "Lower far_slots, or use relutail.model.predict.",
         )

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -17,10 +17,11 @@ from relutail.adapters.jax_model import as_arrays
 from relutail.adapters.model import cause_of
 from relutail.checks import InputError
 from relutail.gate import optimizers
-from relutail.replicas import plan
-from relutail.replicas.dynamics import PROBE_REPLICA, Dynamics, Given, State, observe
+from relutail.replicas import plan, probe
+from relutail.replicas.dynamics import Dynamics, Given, State, observe
 from relutail.replicas.options import Run
 from relutail.replicas.plan import Plan
+from relutail.replicas.pool import Pool
 from relutail.replicas.starts import Starts, params_of, starts_of
 
 # A row is 32 random bits modulo their number, so their chances are equal to within 1 in 256.
@@ -38,9 +39,21 @@ class Setup:
     paths: list[str]
     examples: int | None  # None for a sampler
     probed: int  # examples
+    sharp: np.ndarray  # the members of the pool that the probe holds for their sharpness
+    make_pool: Callable[[], Pool]  # once, and only if it is needed
     coarse: bool  # whether the loss computes in coarser floats than the weights have
+    loss_draws: bool  # whether it draws random numbers
     own_rules: bool  # whether the loss has custom rules of differentiation
     fingerprints: dict[str, str]  # of the user's code, by name
+
+    @property
+    def pool(self) -> Pool:
+        return self.make_pool()
+
+    @property
+    def has_single_examples(self) -> bool:
+        """Whether a batch is any b of a known list, each with a gradient of its own."""
+        return self.examples is not None and self.pool.members_a_batch == self.run.b
 
 
 def set_up(loss: Any, params: Any, data: Any, centre: Any, run: Run) -> Setup:
@@ -60,21 +73,22 @@ def set_up(loss: Any, params: Any, data: Any, centre: Any, run: Run) -> Setup:
     optimizer, memory, moved_by = _traced_optimizer(run, bound.trained)
     dynamics = Dynamics(run.b, sampler, optimizer, (id(sampler), drawn_by, moved_by))
     lr = np.float64(0 if run.lr is None or callable(run.lr) else run.lr)
-    given = Given(bound.loss, arrays, None, jnp.asarray(lr), jnp.uint32(run.seed))
+    given = Given(bound.loss, arrays, None, None, jnp.asarray(lr), jnp.uint32(run.seed))
 
-    state, shape = State(bound.trained, memory, {}), _probe_shape(examples, run)
+    state, shape = State(bound.trained, memory, {}), probe.shape_of(examples, run)
     step = jax.make_jaxpr(dynamics.step)(given, state, np.uint32(0), np.int32(0))
     like = jax.tree.map(lambda x: jax.ShapeDtypeStruct((*shape, *x.shape[1:]), x.dtype), batch)
     if sampler:  # its batch need not have the examples first
         like = jax.tree.map(lambda x: jax.ShapeDtypeStruct((shape[0], *x.shape), x.dtype), batch)
     try:
-        look = jax.make_jaxpr(observe)(given._replace(probe=like), state)
+        shares = np.zeros(shape[0], np.float32)
+        look = jax.make_jaxpr(observe)(given._replace(probe=like, shares=shares), state)
     except Exception as error:  # the user's code may fail in any way
         raise InputError(
             f"The loss failed on the probe's {shape[0] * shape[1]:,} examples ({cause_of(error)}). "
             "If it takes only batches of b, set probe below the number of examples."
         ) from error
-    made = plan.make_plan(run, state, step, look, shape[0] * shape[1], examples)
+    made = plan.make_plan(run, state, step, look, shape[0] * shape[1])
 
     starts = starts_of(params, centre, bound, run)
     if starts.own and run.far_tail:
@@ -82,20 +96,29 @@ def set_up(loss: Any, params: Any, data: Any, centre: Any, run: Run) -> Setup:
             "The far tail follows one model, and params gives each replica frozen arrays of its "
             "own, of which resampling would keep one by chance. Give all the same."
         )
+    make_pool = cache(partial(probe.pool_of, dynamics, given, state, run, batch, made.step_bytes))
+    if examples is not None and examples <= run.probe:
+        watched = probe.whole(arrays, shape, run.seed)
+    else:
+        watched = probe.chosen(make_pool(), state, shape[0], run.seed)
+    batches, shares = jax.device_put((watched.batches, np.float32(watched.shares)))
     return Setup(
         run,
         replace(dynamics, identity=(*dynamics.identity, optimizer and id(run.optimizer))),
-        given._replace(probe=_probe(dynamics, given, examples, shape, run.seed)),
+        given._replace(probe=batches, shares=shares),
         starts,
         made,
         bound.paths,
         examples,
         probed=shape[0] * shape[1],
+        sharp=watched.sharp,
+        make_pool=make_pool,
         coarse=jax_trace.coarsest_epsilon(step) > float(np.finfo(np.float32).eps),
+        loss_draws=any(jax_trace.draws(look.jaxpr, [True] * len(look.in_avals))),
         own_rules=bound.own_rules,
         fingerprints={
             "loss": bound.fingerprint,
-            "gradient": bound.gradient_fingerprint,
+            "rules": bound.gradient_fingerprint,
             "data": drawn_by,
             "optimizer": moved_by,
         },
@@ -111,7 +134,7 @@ def digests(setup: Setup, own_centre: bool) -> dict[str, str]:
         "centre": starts.centre if own_centre else None,
     }
     found = {}
-    for name in "loss", "data", "start", "centre", "optimizer", "gradient":
+    for name in "loss", "data", "start", "centre", "optimizer", "rules":
         digest = hashlib.sha256(setup.fingerprints.get(name, "").encode())
         for leaf in jax.tree.leaves(optimizers.without_keys(arrays.get(name))):
             digest.update(f"{leaf.dtype}{leaf.shape}".encode() + np.asarray(leaf).tobytes())
@@ -197,26 +220,3 @@ def _traced_optimizer(run: Run, weights: Any) -> tuple[Callable | None, Any, str
         raise
     except Exception as error:  # the user's code may fail in any way
         raise optimizers.refusal(run.optimizer, error, "the weights and their gradient") from error
-
-
-def _probe_shape(examples: int | None, run: Run) -> tuple[int, int]:
-    """Its batches and their size: all the examples if they are few, and else batches of b, since
-    a loss such as BatchNorm's is another function at another size."""
-    if examples is None or examples > run.probe:
-        return -(-run.probe // run.b), run.b
-    return (1, examples) if examples % run.b else (examples // run.b, run.b)
-
-
-def _probe(
-    dynamics: Dynamics, given: Given, examples: int | None, shape: tuple[int, int], seed: int
-) -> Any:
-    if examples is None:
-        return _sampled(dynamics, given, jnp.arange(shape[0], dtype=jnp.int32))
-    count = shape[0] * shape[1]
-    rows = np.random.default_rng(seed).choice(examples, min(count, examples), replace=False)
-    return jax.tree.map(lambda array: array[np.resize(rows, shape)], given.data)
-
-
-@partial(jax.jit, static_argnums=0)
-def _sampled(dynamics: Dynamics, given: Given, numbers: jax.Array) -> Any:
-    return jax.vmap(partial(dynamics.batch, given, jnp.uint32(PROBE_REPLICA)))(numbers)

@@ -15,6 +15,7 @@ from relutail import devices, pacing
 from relutail.ensemble.run import Snapshot
 from relutail.gate import optimizers
 from relutail.replicas.dynamics import COMPILER_OPTIONS, Dynamics, Given, Seen, State, observe
+from relutail.replicas.probe import as_batches
 from relutail.replicas.setup import Setup
 
 _SPLIT, _WHOLE = PartitionSpec("replicas"), PartitionSpec()
@@ -48,12 +49,44 @@ class Training:
         self.seen = Seen(*np.zeros(shape, np.float32))
         if snapshot is not None:
             for name, array in self.snapshot().items():
-                array[...] = snapshot[name]
+                array[...] = snapshot.get(name, array)
 
     def snapshot(self) -> Snapshot:
         """All that it takes to carry on. The draws depend on the step's number alone."""
         leaves = jax.tree.leaves((self.kept, self.seen))
-        return {f"kept{i}": leaf for i, leaf in enumerate(leaves)} | {"done": self.done}
+        return {f"kept{i}": leaf for i, leaf in enumerate(leaves)} | {
+            "done": self.done,
+            "sharp": self.setup.sharp,
+        }
+
+    @property
+    def is_scheduled(self) -> bool:
+        """Whether the optimiser holds the state of one of Optax's schedules."""
+        return "Schedule" in str(jax.tree.structure(self.kept.state.memory))
+
+    def loss_fell(self, replicas: np.ndarray) -> np.ndarray:
+        """Whether each of these has a lower loss than at its start, on every example."""
+        setup, mesh, pool = self.setup, devices.mesh(), self.setup.pool
+        given, lanes = _on_every_device(setup.given), setup.plan.width * mesh.size
+        look = self.compilers(given, mesh)[1]()
+        probes = [given.probe]
+        if len(setup.sharp):  # the examples in turn, in the probe's shape
+            shape = len(given.shares), pool.members_a_batch
+            rows = np.resize(np.arange(pool.size), (-(-pool.size // np.prod(shape)), *shape))
+            probes = [as_batches(pool, own) for own in rows]
+        equal = np.full(len(given.shares), 1 / len(given.shares), np.float32)
+        probes = _on_every_device([(batches, equal) for batches in probes])
+
+        def losses(weights: Any, own: np.ndarray) -> np.ndarray:
+            state = self.kept.state._replace(weights=weights)
+            state = jax.tree.map(lambda leaf: devices.scatter(leaf[own % len(leaf)], _SPLIT), state)
+            seen = (look(given._replace(probe=one, shares=shares), state) for one, shares in probes)
+            return np.sum([devices.gather(one.loss) for one in seen], axis=0, dtype=float)
+
+        blocks = np.resize(replicas, (-(-len(replicas) // lanes), lanes))
+        last, first = self.kept.state.weights, setup.starts.weights
+        fell = [losses(last, own) < losses(first, own) for own in blocks]
+        return np.concatenate(fell)[: len(replicas)]
 
     def run(self, advanced: Callable[[int], None], paused: Callable[[], None]) -> None:
         """Train to the end, telling `advanced` of replicas' steps. `paused` is called by the
@@ -138,7 +171,7 @@ def _first_memory(dynamics: Any, seed: int, lr: Array, weights: Any) -> Any:
     return optimizers.first_memory(dynamics.optimizer(lr), weights, seed, rows)
 
 
-def _on_every_device(given: Given) -> Given:
+def _on_every_device(given: Any) -> Any:
     def spread(leaf: Array) -> Array:
         if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
             bits = spread(jax.random.key_data(leaf))

@@ -52,7 +52,7 @@ def forget_the_gradient(folder):
     """As a release that kept no digest of it would have saved the run."""
     run = relutail.load(folder)
     config = json.loads(run.attrs["config"])
-    del config["gradient_digest"]
+    del config["rules_digest"]
     (folder / RESULT_FILE).write_bytes(encode(run.assign_attrs(config=json.dumps(config))))
 
 
@@ -79,10 +79,10 @@ def test_replicas_follow_a_changed_rule_and_refuse_its_old_folder(tmp_path):
     assert (simulate(loss, ONES[0], ONES, out=tmp_path, **ONE_STEP)["last"] == -2).all()
     setting["scale"] = 3.0
     assert (simulate(loss, ONES[0], ONES, **ONE_STEP)["last"] == -3).all()
-    with pytest.raises(relutail.InputError, match="gradient_digest"):
+    with pytest.raises(relutail.InputError, match="rules_digest"):
         simulate(loss, ONES[0], ONES, out=tmp_path, **ONE_STEP)
     forget_the_gradient(tmp_path)
-    with pytest.raises(relutail.InputError, match="gradient_digest"):
+    with pytest.raises(relutail.InputError, match="rules_digest"):
         simulate(loss, ONES[0], ONES, out=tmp_path, **ONE_STEP)
 
 

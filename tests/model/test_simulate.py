@@ -119,7 +119,7 @@ def test_divergence_is_told_from_a_very_heavy_tail():
     assert "will come back" in heavy.notes.item() and np.isfinite(heavy.alpha)
     for steps in 150, 4000:  # before and after it overflows
         lost = run_scalar(np.sqrt([0.7, 9, 0]), [1, -1, 0], 1.0, steps=steps)
-        assert lost.diverged > 500 and np.isnan(lost.alpha) and lost.reason == "The run diverged."
+        assert lost.diverged > 500 and np.isnan(lost.alpha) and lost.verdict == "diverged"
         assert "came back" not in lost.notes.item()
     overflowing = run_scalar(np.sqrt([0.9, 9, 0]), [1, -1, 0], 1.0, steps=4000)
     assert np.isnan(overflowing.alpha) and "so heavy that it overflows" in overflowing.notes.item()

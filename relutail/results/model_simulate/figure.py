@@ -75,6 +75,6 @@ def _gradient_norm(ax: "Axes", curve: dict[str, np.ndarray]) -> None:
 
 
 def _loss(ax: "Axes", curve: dict[str, np.ndarray]) -> None:
-    ax.set(xlabel="step", ylabel="median loss on the probe", title="The loss")
+    ax.set(xlabel="step", ylabel="median loss", title="The loss")
     if "loss" in curve:
         ax.plot(curve["step"], curve["loss"])

@@ -17,7 +17,7 @@ _OF_GATES = "engine", "alpha_theory", "weight_norm", "regression_risk", "classif
 FIELDS = {name: field for name, field in cells.FIELDS.items() if name not in _OF_GATES} | {
     "log10_error": ("log₁₀ of the median last ‖w − centre‖", np.nan),
     "log10_gradient_norm": ("log₁₀ of the median last norm of the probe's gradient", np.nan),
-    "loss": ("median last loss on the probe", np.nan),
+    "loss": ("median last loss, as the probe estimates it", np.nan),
 }
 LAYER_FIELDS = "parameters", "alpha", "alpha_low", "alpha_high", "alpha_centred", "drift"
 

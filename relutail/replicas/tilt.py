@@ -1,0 +1,52 @@
+"""Importance sampling of batches: those that raise the error are drawn far more often.
+
+A batch is drawn as usual, or else with chance ε from one of a few laws q of independent examples.
+Its slot's weight is multiplied by 1 / (1 − ε + ε mean_q Πᵢ n q(i)), which leaves every probability
+unbiased, whatever the laws are. This is Hesterberg's (1995) defensive mixture.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+_TICKETS_AN_EXAMPLE, _FEWEST_TICKETS, _MOST_TICKETS = 16, 2**14, 2**24
+_WORD = 2.0**32
+
+
+class Tilt(NamedTuple):
+    """It is data to a compiled program."""
+
+    tickets: Any  # (laws, a power of two): each example, as often as its chance has it
+    log_gain: Any  # (examples, laws): log n q
+    words_a_law: Any  # of the 2³² that choose how a batch is drawn
+
+    @classmethod
+    def of(cls, laws: Sequence[np.ndarray], share: float) -> "Tilt":
+        """These laws give this `share` of the batches between them."""
+        examples = len(laws[0])
+        wanted = np.clip(_TICKETS_AN_EXAMPLE * examples, _FEWEST_TICKETS, _MOST_TICKETS)
+        count = 2 ** math.ceil(math.log2(wanted))
+        held = np.diff(np.rint(np.cumsum(laws, axis=1) * count).astype(int), prepend=0)
+        tickets = np.array([np.repeat(np.arange(examples, dtype=np.int32), own) for own in held])
+        with np.errstate(divide="ignore"):
+            log_gain = np.log(held.T * (examples / count)).astype(np.float32)
+        return cls(*map(jnp.asarray, (tickets, log_gain, np.uint32(share / len(laws) * _WORD))))
+
+    def rows(self, choice: Array, words: Array) -> Array:
+        """A batch's rows, from random words."""
+        (laws, count), examples = self.tickets.shape, np.uint32(len(self.log_gain))
+        law = choice // self.words_a_law
+        tilted = self.tickets.at[jnp.minimum(law, laws - 1), words % np.uint32(count)]
+        usual = (words % examples).astype(jnp.int32)
+        return jnp.where(law < laws, tilted.get(mode="promise_in_bounds"), usual)
+
+    def log_weight(self, rows: Array) -> Array:
+        laws = len(self.tickets)
+        log_gain = self.log_gain.at[rows].get(mode="promise_in_bounds").sum(axis=0)
+        each, top = self.words_a_law.astype(jnp.float32) / _WORD, jnp.maximum(log_gain.max(), 0)
+        mixture = (1 - laws * each) * jnp.exp(-top) + each * jnp.exp(log_gain - top).sum()
+        return -top - jnp.log(mixture)
