@@ -2,7 +2,7 @@
 
 import math
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -61,7 +61,12 @@ def diagnose(
     with np.errstate(divide="ignore"):
         error = np.log10(_median(sample.error.sum(axis=1))) / 2
     values |= {"diverged": health.diverged, "log10_error": error}
-    if health.has_diverged or (far and far.verdict == divergence.DIVERGED.verdict):
+    judged, trend = judged_norms(sample)
+    # A network may diverge only from a place that its replicas never reach.
+    if far and far.verdict == divergence.DIVERGED.verdict:
+        health = health._replace(runs_away=trend > TREND_SCORE)
+        far = replace(far, verdict="inconclusive")
+    if health.has_diverged:
         many = health.diverged > divergence.MOST_DIVERGED * run.replicas
         notes = [divergence.NO_ALPHA if many else _RUNS_AWAY]
         if health.returned > _MANY_RETURNED * run.replicas:
@@ -69,7 +74,6 @@ def diagnose(
         return Diagnosis(values | divergence.DIVERGED._asdict(), notes, curve, {}, {})
 
     whole, *layers = _estimates(sample, health)
-    judged, trend = judged_norms(sample)
     if health.stalled:
         tail, warnings = _STALLED, [f"The steps have shrunk to round-off. {_FINER}"]
     elif far is None:

@@ -139,7 +139,7 @@ class Directions:
         """None if no batch overshoots, or if a gradient overflows that far out."""
         distance, b = further * self._distance, self._pool.members_a_batch
         with np.errstate(all="ignore"):
-            curvatures = self._curvatures(direction, distance, list(self._pool.pieces()))
+            curvatures = self._curvatures(direction, distance, self._pool.pieces())
             response = self._response(direction, distance, abs(curvatures).max() / b)
         if not np.isfinite([curvatures.sum(), *response]).all():
             return None

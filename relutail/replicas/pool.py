@@ -1,7 +1,6 @@
 """Every example of the data, or many of a sampler's, with the gradient that each one gives."""
 
 import math
-from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -44,6 +43,7 @@ class Pool:
         `each_bytes` is what one member's gradient takes to compute."""
         self.members, self.members_a_batch = batches, members_a_batch
         self.size = len(jax.tree.leaves(batches)[0])
+        self._each_bytes = each_bytes
         self._given = given._replace(data=None, probe=None, shares=None)
         room = _PIECE_BYTES_ON_A_CARD if devices.on_accelerator() else _PIECE_BYTES_ON_A_CPU
         self._piece = 2 ** int(math.log2(np.clip(room // each_bytes, 1, _LARGEST_PIECE)))
@@ -53,10 +53,25 @@ class Pool:
         """Numbers past the last begin again, and give a member another random key."""
         return jax.tree.map(lambda leaf: leaf[rows % self.size], self.members)
 
-    def pieces(self, most: int = _LARGEST_PIECE) -> Iterator[np.ndarray]:
-        """The members' numbers, about `most` at a time."""
+    @property
+    def bytes_a_pass(self) -> int:
+        return self.size * self._each_bytes
+
+    def in_batches(self) -> "Pool":
+        """Its single examples, taken in their order. Any that fill no batch are left out."""
+        b, count = self.members_a_batch, self.size // self.members_a_batch
+        batches = jax.tree.map(
+            lambda x: x[: count * b].reshape(count, b, *x.shape[2:]), self.members
+        )
+        return Pool(self._given, batches, 1, b * self._each_bytes)
+
+    def pieces(
+        self, most: int = _LARGEST_PIECE, rows: np.ndarray | None = None
+    ) -> list[np.ndarray]:
+        """The members' numbers, or else `rows`, about `most` at a time."""
+        rows = np.arange(self.size) if rows is None else rows
         size = max(most // self._piece, 1) * self._piece
-        return (np.arange(at, min(at + size, self.size)) for at in range(0, self.size, size))
+        return [rows[at : at + size] for at in range(0, len(rows), size)]
 
     def gradients(self, state: State, rows: np.ndarray, direction: Any = None) -> Gradients:
         direction = state.weights if direction is None else direction

@@ -52,7 +52,7 @@ def pool_of(dynamics: Dynamics, given: Given, state: State, run: Run, like: Any,
         pool = Pool(given, singles, b, work // b + 3 * bytes_of(state.weights))
         with suppress(Exception):  # the loss may take only batches of b
             # On one example BatchNorm gives a constant, so no gradient reaches the layers before.
-            if b == 1 or pool.gradients(_nudged(state), next(pool.pieces(1))).reaches.all():
+            if b == 1 or pool.gradients(_nudged(state), pool.pieces(1)[0]).reaches.all():
                 return pool
     if batches is None:
         batches = jax.tree.map(lambda leaf: leaf[rows], examples)

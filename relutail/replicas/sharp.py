@@ -16,12 +16,20 @@ from relutail.replicas.pool import Pool
 _MOVES = 2  # since one may happen to be nearly orthogonal to an example's feature
 _MOVE = 0.1  # of an array's root mean square, or of 1 if that is 0
 _MEMBERS_AT_ONCE = 2**14
+_DEAR_BYTES = 2**32  # of a pass through the examples one by one
 _ROUND_OFF = 1e-5  # of a gradient: a change that is smaller may be no change
 
 
 def sharpest(pool: Pool, state: State, most: int, seed: int) -> np.ndarray:
     """The numbers of up to `most` members of the pool, the sharpest first."""
-    rng = np.random.default_rng(seed)
+    rng, b, among = np.random.default_rng(seed), pool.members_a_batch, None
+    # A batch's gradient costs little more than one example's, and an example that is sharp enough
+    # to overshoot makes its batch sharp too.
+    if b > 1 and pool.bytes_a_pass > _DEAR_BYTES and pool.size > most * b:
+        batches = sharpest(pool.in_batches(), state, most, seed)
+        among = np.append(
+            b * batches[:, None] + np.arange(b), np.arange(pool.size // b * b, pool.size)
+        )
 
     def moved(leaf: Any) -> np.ndarray:
         size = np.sqrt(np.mean(np.square(leaf, dtype=float))) or 1.0
@@ -30,7 +38,7 @@ def sharpest(pool: Pool, state: State, most: int, seed: int) -> np.ndarray:
     weights = jax.device_get(state.weights)
     others = [state._replace(weights=jax.tree.map(moved, weights)) for _ in range(_MOVES)]
     kept: tuple[np.ndarray, ...] = ()
-    for rows in pool.pieces(_MEMBERS_AT_ONCE):
+    for rows in pool.pieces(_MEMBERS_AT_ONCE, among):
         here, *there = (pool.gradients(one, rows).sketch.astype(float) for one in (state, *others))
         with np.errstate(all="ignore"):  # a gradient may have overflowed
             changes = np.nan_to_num(np.array(there) - here, posinf=0, neginf=0)
@@ -41,7 +49,7 @@ def sharpest(pool: Pool, state: State, most: int, seed: int) -> np.ndarray:
             found = tuple(map(np.concatenate, zip(kept, found, strict=True)))
         chosen = _pivots(found[1], found[2], most)
         kept = tuple(part[chosen] for part in found)
-    return kept[0]
+    return kept[0] if kept else np.zeros(0, int)
 
 
 def _pivots(vectors: np.ndarray, noise: np.ndarray, most: int) -> list[int]:

@@ -53,7 +53,9 @@ def batch_norm(w, batch):
 @pytest.mark.parametrize(
     "how", ["arrays", *(pytest.param(n, marks=pytest.mark.slow) for n in ("wide", "sampler"))]
 )
-def test_the_probe_holds_an_example_that_alone_has_a_feature(how):
+def test_the_probe_holds_an_example_that_alone_has_a_feature(how, monkeypatch):
+    if how == "wide":  # whose gradients are sketched, and which is searched by batches first
+        monkeypatch.setattr("relutail.replicas.sharp._DEAR_BYTES", 0)
     loss, start, data = with_a_rare_feature(
         [400 if how == "wide" else 1], 20_000, 600 if how == "wide" else 3
     )
