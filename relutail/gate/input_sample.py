@@ -30,12 +30,10 @@ def measured(cell: Cell, measure: Callable[[Array], Array]) -> Iterator[np.ndarr
     key: Any = np.uint32(cell.seed), SAMPLE
     draw = partial(direct.inputs, cell.inputs, (cell.b, cell.d), key)
     piece = jax.jit(lambda numbers: measure(jax.vmap(draw)(numbers)))
-    with settings_for(cell):  # under which a sampler draws what it does in training
-        pieces = [
-            piece(np.arange(first, first + size, dtype=np.int32))
-            for first in range(0, int(np.clip(_VALUES // values, 1, _MOST_BATCHES)), size)
-        ]
-    return map(np.asarray, pieces)
+    for first in range(0, int(np.clip(_VALUES // values, 1, _MOST_BATCHES)), size):
+        with settings_for(cell):  # under which a sampler draws what it does in training
+            found = piece(np.arange(first, first + size, dtype=np.int32))
+        yield np.asarray(found)
 
 
 def norms(cell: Cell) -> np.ndarray:
@@ -53,7 +51,9 @@ def moving_directions(cell: Cell) -> np.ndarray | None:
     if isinstance(cell.inputs, str) or not 1 < cell.d <= _MOST_COORDINATES:
         return None
     moments = measured(cell, lambda x: jnp.einsum("nbi,nbj->ij", x, x) / (len(x) * cell.b))
-    covariance = np.mean(list(moments), axis=0, dtype=float)
+    covariance = np.zeros((cell.d, cell.d))
+    for count, piece in enumerate(moments, 1):
+        covariance += (piece - covariance) / count
     if not np.isfinite(covariance).all():
         return None
     variances, basis = np.linalg.eigh(covariance)

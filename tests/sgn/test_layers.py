@@ -13,7 +13,10 @@ import relutail
 from relutail import InputError
 from relutail.sgn import from_gradients, probe
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
+pytestmark = [
+    pytest.mark.usefixtures("quick_compilation"),
+    pytest.mark.filterwarnings("ignore::UserWarning"),
+]
 N = 1000
 SMALL = {"minibatches": 200, "directions": 64}
 

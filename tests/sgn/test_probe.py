@@ -12,7 +12,10 @@ from relutail import InputError, devices
 from relutail.sgn import gradients, probe, protocol
 from relutail.sgn.streams import Batches
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
+pytestmark = [
+    pytest.mark.usefixtures("quick_compilation"),
+    pytest.mark.filterwarnings("ignore::UserWarning"),
+]
 N, WIDTH = 500, 6
 SMALL = {"minibatches": 300, "directions": 64}
 ONES = np.ones(WIDTH, np.float32)

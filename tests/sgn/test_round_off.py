@@ -6,7 +6,10 @@ import pytest
 from relutail import InputError
 from relutail.sgn import probe
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
+pytestmark = [
+    pytest.mark.usefixtures("quick_compilation"),
+    pytest.mark.filterwarnings("ignore::UserWarning"),
+]
 SMALL = {"b": 8, "minibatches": 50, "directions": 16}
 RNG = np.random.default_rng(0)
 X, W = RNG.standard_normal((200, 60), np.float32), RNG.standard_normal(60, np.float32)

@@ -18,7 +18,10 @@ from relutail.sgn.normality import normality
 
 torch = pytest.importorskip("torch")
 nn, F, loading = torch.nn, torch.nn.functional, torch.utils.data
-pytestmark = pytest.mark.usefixtures("quick_compilation")
+pytestmark = [
+    pytest.mark.usefixtures("quick_compilation"),
+    pytest.mark.filterwarnings("ignore::UserWarning"),
+]
 N, WIDTH = 200, 12
 SMALL = {"b": 8, "minibatches": 200, "directions": 48}
 RNG = np.random.default_rng(0)

@@ -13,7 +13,10 @@ import pytest
 from relutail import InputError
 from relutail.sgn import probe
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
+pytestmark = [
+    pytest.mark.usefixtures("quick_compilation"),
+    pytest.mark.filterwarnings("ignore::UserWarning"),
+]
 N, WIDTH = 400, 40
 SMALL = {"b": 8, "minibatches": 200, "directions": 48}
 ONES = np.ones(WIDTH, np.float32)
