@@ -44,7 +44,7 @@ def vouched_for(replicas: Replicas, theory: Prediction) -> FarTail:
     if not len(far.log10_level):
         return far
     if far.log10_cutoff_level is None or not cell.uses_optax:  # or the optimiser hides a clip
-        far = _allowing_for_rare_draws(far, cell, theory)
+        far = _allowing_for_rare_draws(far, replicas, theory)
     if not len(far.log10_level):
         return far
     late = judged_errors(replicas)
@@ -61,10 +61,10 @@ def _tail_of(far: FarTail) -> Tail:
     return Tail(far.verdict, far.in_words, far.alpha, far.alpha_low, far.alpha_high)
 
 
-def _allowing_for_rare_draws(far: FarTail, cell: Cell, theory: Prediction) -> FarTail:
-    if not rare_draws_matter(cell):
+def _allowing_for_rare_draws(far: FarTail, replicas: Replicas, theory: Prediction) -> FarTail:
+    if not rare_draws_matter(cell := replicas.cell):
         return far
-    tail = allowing_for_rare_draws(_tail_of(far), cell, theory)
+    tail = allowing_for_rare_draws(_tail_of(far), cell, theory, replicas.shared_sample)
     if tail.verdict != far.verdict:
         return FarTail(tail.verdict, tail.reason, far.steps)
     if far.verdict == "power-law":

@@ -24,8 +24,13 @@ def rare_draws_matter(cell: Cell) -> bool:
     return may_have_rare_draws(cell.inputs) and cell.clip is None and not bounded
 
 
-def allowing_for_rare_draws(tail: Tail, cell: Cell, theory: Prediction) -> Tail:
-    """`tail`, with the bias in its interval; or `inconclusive`, if that leaves nothing of it."""
+def allowing_for_rare_draws(
+    tail: Tail, cell: Cell, theory: Prediction, shared_sample: bool = False
+) -> Tail:
+    """`tail`, with the bias in its interval; or `inconclusive`, if that leaves nothing of it.
+
+    The error of a `shared_sample`, which every ensemble drew from, is such a bias too.
+    """
     if not rare_draws_matter(cell) or tail.verdict not in ("power-law", "no-power-law"):
         return tail
     least, most = _inputs_index(cell)
@@ -39,7 +44,7 @@ def allowing_for_rare_draws(tail: Tail, cell: Cell, theory: Prediction) -> Tail:
     alpha, low, high = tail.alpha_tail, tail.alpha_tail_low, tail.alpha_tail_high
     assert alpha is not None and low is not None
     # From ν/4 on, a draw's share in the moment of order α has no variance to measure.
-    unsure = (high := high or math.inf) > least / 4
+    unsure = (high := high or math.inf) > least / 4 or shared_sample
     if theory.alpha is None:
         return withheld if unsure or (theory.alpha_above or 0) > high else tail
     if not unsure and low <= theory.alpha <= high:

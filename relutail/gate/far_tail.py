@@ -1,12 +1,16 @@
 """A cell's far tail: its engine's own step, as the chain of a weighted ensemble."""
 
 import math
+from collections.abc import Iterator
+from dataclasses import replace
+from enum import IntEnum
 from typing import Any
 
 import jax
 import numpy as np
 from scipy import special
 
+from relutail.ensemble.ladder import End
 from relutail.ensemble.population import ENSEMBLES
 from relutail.ensemble.reading import FarTail
 from relutail.ensemble.run import SLOTS, Climb, Snapshot
@@ -24,8 +28,17 @@ from relutail.gate.tasks import TASKS
 # Norms that a power law must pass. The user's own optimiser may hide a clip.
 _LEAST_REACH, REACH_OF_OWN_CODE, _CLIPS_TO_PASS = 1e8, 1e12, 1e3
 _LEAP = 4.0  # e-folds: twice what one sharp batch may raise the level by
+_SMALL_BATCH = 32  # b × d, up to which even a Gaussian batch may be far sharper than most
 _USUAL_SHARE = 0.02  # of the most steps, that a climb takes
 _MOST_VALUES, _MOST_STEPS = 6e10, 1_000_000
+
+
+class _Drawing(IntEnum):
+    """Which batches are drawn more often than their law has them."""
+
+    PLAIN = 0  # none
+    OWN_SHARP = 1  # the sharpest in each ensemble's own part of a sample
+    SHARED_SHARP = 2  # the sharpest in the whole sample
 
 
 class CellClimb(Climb):
@@ -33,9 +46,41 @@ class CellClimb(Climb):
 
     def __init__(self, trained: InTraining, snapshot: Snapshot | None = None) -> None:
         self.cell, self._trained = (cell := trained.cell), trained
-        sharp = sharp_batches(cell) if may_have_rare_draws(cell.inputs) else None
-        directions = moving_directions(cell)
+        self._directions = directions = moving_directions(cell)
         self.still_directions = 0 if directions is None else cell.d - directions.shape[1]
+        first = _Drawing.OWN_SHARP if may_have_rare_draws(cell.inputs) else _Drawing.PLAIN
+        self._begin(_Drawing(int((snapshot or {}).get("drawing", first))), snapshot)
+
+    @property
+    def shares_its_sample(self) -> bool:
+        return self._drawing is _Drawing.SHARED_SHARP
+
+    def stretches(self) -> Iterator[float]:
+        for share in super().stretches():
+            if drawing := self._next_drawing():
+                self._begin(drawing, None)
+            else:
+                yield share
+
+    def _next_drawing(self) -> _Drawing | None:
+        """How to begin again, if the climb has stuck for want of rare batches."""
+        cell, stuck = self.cell, self.ladder.end in (End.TOO_STEEP, End.LEAPS)
+        if not stuck or cell.uses_optax or cell.clip is not None or not TASKS[cell.task].noisy:
+            return None
+        if self._drawing is _Drawing.PLAIN:
+            small = cell.inputs == "normal" and cell.b * cell.d <= _SMALL_BATCH
+            return _Drawing.OWN_SHARP if small else None
+        # If a handful of the sample's batches set the index, its parts differ too much to climb on.
+        own = self._is_tilted and self._drawing is _Drawing.OWN_SHARP
+        return _Drawing.SHARED_SHARP if own and may_have_rare_draws(cell.inputs) else None
+
+    def _begin(self, drawing: _Drawing, snapshot: Snapshot | None) -> None:
+        cell, trained, directions = self.cell, self._trained, self._directions
+        if drawing and cell.engine != "direct":  # the only engine that is given its batches
+            trained = InTraining(cell := replace(cell, engine="direct"))
+        self._drawing = drawing
+        sharp = sharp_batches(cell, self.shares_its_sample) if drawing else None
+        self._is_tilted = sharp is not None
         super().__init__(
             chain_of(cell, tilted=sharp is not None),
             Given(parameters_of(cell, teacher_norm(cell)), sharp, directions),
@@ -49,7 +94,8 @@ class CellClimb(Climb):
         )
 
     def snapshot(self) -> Snapshot:
-        return self._trained.snapshot() | super().snapshot() | {"climbing": np.array(True)}
+        flags = {"climbing": np.array(True), "drawing": np.array(int(self._drawing))}
+        return self._trained.snapshot() | super().snapshot() | flags
 
 
 def obstacle(cell: Cell) -> FarTail | None:

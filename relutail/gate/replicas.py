@@ -35,6 +35,7 @@ class Replicas:
     raw: dict[str, np.ndarray]  # if asked for: last (over exp(last_scale)), start and teacher
     far: FarTail | None = None  # if asked for
     still_directions: int = 0  # that the inputs hardly move, and that its norm leaves out
+    shared_sample: bool = False  # whether its ensembles shared one sample of sharp batches
 
 
 class InTraining:

@@ -85,7 +85,12 @@ def run(
             if share < 1:
                 checkpoints.run_if_due(lambda: paused([climb]))
         finished = training.finish(with_samples)
-        return replace(finished, far=climb.finish(), still_directions=climb.still_directions)
+        return replace(
+            finished,
+            far=climb.finish(),
+            still_directions=climb.still_directions,
+            shared_sample=climb.shares_its_sample,
+        )
 
     with ThreadPoolExecutor(_PROGRAMS_AHEAD) as compilers, ThreadPoolExecutor(1) as trainer:
         try:

@@ -18,7 +18,8 @@ from relutail.gate import input_sample
 from relutail.gate.options import Cell
 
 _RARE = 2**-8  # of the batches
-_MOST_KEPT, _TICKETS = 2**12, 2**16  # in each ensemble
+_MOST_KEPT = 2**15
+_TICKETS = 2**16  # in each ensemble
 _SHARE = 2**-4  # of the steps
 _ROUND_OFF = 1e-4  # two programs may give one batch a sharpness that differs by less
 
@@ -46,26 +47,28 @@ def sharpness(x: Array) -> Array:
     return (x * x).sum() / len(x)
 
 
-def sharp_batches(cell: Cell) -> SharpBatches | None:
-    """None if the sharpest batches are common ones."""
+def sharp_batches(cell: Cell, shared: bool = False) -> SharpBatches | None:
+    """None if the sharpest batches are common ones. If `shared`, all ensembles have them all."""
     scores = np.concatenate(list(input_sample.measured(cell, jax.vmap(sharpness))))
-    each = len(scores) // ENSEMBLES
-    scores = scores[: each * ENSEMBLES].reshape(ENSEMBLES, each)
-    if (kept := min(int(each * _RARE), _MOST_KEPT)) < 1 or not np.isfinite(scores).all():
+    parts = 1 if shared else ENSEMBLES
+    each = len(scores) // parts
+    scores = scores[: each * parts].reshape(parts, each)
+    kept = parts * min(int(each * _RARE), _MOST_KEPT // parts)
+    if kept < ENSEMBLES or not np.isfinite(scores).all():
         return None
-    least = np.partition(scores, -kept * ENSEMBLES, axis=None)[-kept * ENSEMBLES] * (1 + _ROUND_OFF)
-    numbers, log_weights = np.zeros((ENSEMBLES, _TICKETS), np.int32), []
-    for ensemble, own in enumerate(scores):
+    least = np.partition(scores, -kept, axis=None)[-kept] * (1 + _ROUND_OFF)
+    numbers, log_weights = np.zeros((2, ENSEMBLES, _TICKETS))
+    for part, own in enumerate(scores):
         rare = np.flatnonzero(own > least)
         if not len(rare):
             return None
         # Each decade of rarity gets as many tickets as the next, and each batch at least one.
         rare = rare[np.argsort(-own[rare], kind="stable")]
         claims = np.cumsum(1 / np.arange(1, len(rare) + 1))
-        held = 1 + np.diff(np.rint(claims / claims[-1] * (_TICKETS - len(rare))), prepend=0)
-        numbers[ensemble] = np.repeat(ensemble * each + rare, held.astype(int))
-        log_weights.append(np.repeat(np.log(_TICKETS / (held * each * _SHARE)), held.astype(int)))
+        spare = np.rint(claims / claims[-1] * (_TICKETS - len(rare))).astype(int)
+        held = 1 + np.diff(spare, prepend=0)
+        numbers[part::parts] = np.repeat(part * each + rare, held)
+        log_weights[part::parts] = np.repeat(np.log(_TICKETS / (held * each * _SHARE)), held)
     most = scores.max() * (1 + _ROUND_OFF)
-    return SharpBatches(
-        *map(jnp.asarray, (numbers, np.array(log_weights, np.float32), least, most))
-    )
+    arrays = numbers.astype(np.int32), log_weights.astype(np.float32), least, most
+    return SharpBatches(*map(jnp.asarray, arrays))

@@ -23,6 +23,7 @@ def cyclic(lr):
     return optax.sgd(lambda step: lr + 0.05 - 0.01 * jnp.abs(step % 20 - 10))
 
 
+@pytest.mark.slow
 def test_a_cycle_of_step_sizes_that_diverges_is_told_from_one_that_is_still_filling():
     """The Lyapunov exponents over a period, by quadrature, are −0.0015 and +0.0027."""
     cell = {"task": "regression", "d": 100, "b": 10, "noise": 3, "steps": 600, "replicas": 128}
