@@ -15,7 +15,6 @@ from relutail.ensemble.population import ENSEMBLES
 from relutail.ensemble.reading import FarTail
 from relutail.ensemble.run import SLOTS, Climb, Snapshot
 from relutail.gate import plan
-from relutail.gate.chain import FIRST_SLOT as FIRST_SLOT
 from relutail.gate.chain import Given, chain_of, parameters_of
 from relutail.gate.input_sample import moving_directions
 from relutail.gate.inputs import may_have_rare_draws
