@@ -28,9 +28,15 @@ def scatter(shares: np.ndarray) -> np.ndarray:
     return np.where(shares.min(axis=0) > 0, logs.std(axis=0, ddof=1), np.inf)
 
 
-def readable_bins(shares: np.ndarray, first: int) -> int:
-    """The number of bins, from the floor, on whose weight the ensembles agree."""
-    unsure = scatter(shares) > _WIDEST_SCATTER
+def readable_bins(shares: np.ndarray, first: int, stairs: bool = False) -> int:
+    """The number of bins, from the floor, on whose weight the ensembles agree.
+
+    Leaps of one length cut the weight into `stairs`. A lone bin at the edge of one is passed over.
+    """
+    spread = scatter(shares)
+    if stairs:
+        spread[:-1] = np.minimum(spread[:-1], np.where(spread[:-1] < np.inf, spread[1:], np.inf))
+    unsure = spread > _WIDEST_SCATTER
     unsure[: max(2 * first, shares.mean(axis=0).argmax())] = False
     unsure[BINS - CEILING_BINS :] = True
     return int(unsure.argmax())

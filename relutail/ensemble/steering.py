@@ -45,7 +45,9 @@ def steer(
     window, count = ladder.window, len(ladder.tallies)
     step_rise = max(math.sqrt(square_rise / window.period), 1e-2) * window.width
     if count == 1 and ladder.refits < 2:
-        better = fitted(window.low, window.floor, window.width, ladder.slope, step_rise)
+        better = fitted(
+            window.low, window.floor, window.width, ladder.slope, step_rise, leaps_are_met
+        )
         if better.width < 0.8 * window.width or not 0.7 < better.period / window.period < 1.5:
             _refit(ladder, better)
             return
@@ -106,7 +108,7 @@ def _conclude(
 ) -> None:
     window, first = ladder.window, ladder.window.first_compared
     shares, halves = ladder.shares(2 * half, first), ladder.halves(half)
-    bins = judging.readable_bins(shares, first)
+    bins = judging.readable_bins(shares, first, stairs=leaps_are_met)
     top, below = window.edge(bins), ladder.measured[-1].top if ladder.measured else window.low
     earlier, later = judging.by_bin(halves, first)
     moved = judging.movement(earlier, later, first, max(bins, 4))
@@ -139,7 +141,7 @@ def _conclude(
             ladder.end = End.FAR_ENOUGH
         else:
             back = max(overlap(square_rise), min(round(leap / window.width), 5 * bins // 7))
-            _move_up(ladder, shares, bins, min(back, bins - 4), step_rise)
+            _move_up(ladder, shares, bins, min(back, bins - 4), step_rise, leaps_are_met)
     ladder.moved = moved
 
 
@@ -155,12 +157,14 @@ def _leaps(ladder: Ladder) -> bool:
     return bool(abs(rows[0]) > max(_MISMATCH_SCORE * curve.error_of(rows), _MISMATCH_NATS))
 
 
-def _move_up(ladder: Ladder, shares: np.ndarray, bins: int, back: int, step_rise: float) -> None:
+def _move_up(
+    ladder: Ladder, shares: np.ndarray, bins: int, back: int, step_rise: float, leaps_are_met: bool
+) -> None:
     old = ladder.window
     floor = old.edge(bins - back)
     ladder.slope = judging.nats_a_bin(shares, bins - back, bins) / old.width
     # Where the last window was not read to its end, a wider one would be no better.
     widest = old.width * (2 if bins == BINS - CEILING_BINS else 1)
     slope = min(abs(ladder.slope), 2 / old.width)
-    ladder.window = fitted(floor, floor, widest, slope, step_rise)
+    ladder.window = fitted(floor, floor, widest, slope, step_rise, leaps_are_met)
     ladder.tallies, ladder.refits, ladder.doublings = [], 0, 0

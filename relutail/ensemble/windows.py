@@ -17,6 +17,9 @@ _LEAST_OVERLAP, _MOST_OVERLAP = 8, 14  # in bins
 _RISE = 0.7  # of a round, in bins: more would outrun the resampling
 _LONGEST_PERIOD = 8  # a slow chain gets narrow windows instead, which fill sooner
 _WIDEST, _MOST_NATS_A_BIN = 1.0, 1.25
+# Where leaps are drawn on purpose, a bin may fall further. A window then spans more leaps, and
+# forgets the stairs that they cut above its floor.
+_MOST_NATS_A_BIN_OF_LEAPS = 2.2
 
 
 class Window(NamedTuple):
@@ -47,11 +50,19 @@ class Measured(NamedTuple):
     log_mass: np.ndarray  # (2, ensembles, CELLS): over the earlier and the later rounds
 
 
-def fitted(low: float, floor: float, widest: float, slope: float, step_rise: float) -> Window:
+def fitted(
+    low: float,
+    floor: float,
+    widest: float,
+    slope: float,
+    step_rise: float,
+    leaps_are_met: bool = False,
+) -> Window:
     """The window for a density that falls at `slope`, and a level whose steps rise this far."""
     one_nat = 1 / max(abs(slope), 1e-9)
     # Bins narrower than one step are of no use.
-    width = max(one_nat, min(step_rise / _RISE, _MOST_NATS_A_BIN * one_nat))
+    most = _MOST_NATS_A_BIN_OF_LEAPS if leaps_are_met else _MOST_NATS_A_BIN
+    width = max(one_nat, min(step_rise / _RISE, most * one_nat))
     width = min(width, widest, _WIDEST, step_rise * math.sqrt(_LONGEST_PERIOD) / _RISE)
     period = int(np.clip(0.1 + (_RISE * width / step_rise) ** 2, 1, _LONGEST_PERIOD))
     return Window(low, width, period, floor, low + BINS * width)
