@@ -213,7 +213,8 @@ class AtBatchSize:
     def _lyapunov(self, lr: float) -> WithError:
         if self._misses_slowest and lr < self.lr_infinite_variance.value:
             return self._slowest_decay(lr)
-        found, part = self._recursion.lyapunov_and_part(lr)
+        # Folding costs more accuracy than a full run would gain.
+        found, part = self._recursion.lyapunov_and_part(lr, rough=bool(self._folded_to))
         if not self._unsure:
             return found
         sketched = self._unsure * _slope(part, lr, 0.0, True)

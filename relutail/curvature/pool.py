@@ -4,11 +4,13 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+import scipy
 
 from relutail.theory.linear_walk import Pulled
 from relutail.theory.size_bias import Score, SizeBias
 
 _NUMBERS = 2**23  # in each half of the pool
+_SUMMED = 16  # examples that are added to each batch in one sparse product
 _WORK = 2**15  # particles × directions
 
 
@@ -40,24 +42,40 @@ class Pool:
             halves = rng.permutation(plain), rng.integers(count) + rng.permutation(biased)
             return rng.permutation(count)[np.concatenate(halves)[order] % count]
 
-        self._hessians, totals = np.zeros((size, r, r), np.float32), np.zeros((size, len(scores)))
+        flat = singles.reshape(len(singles), -1)
+
+        def summed(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            """The Hessians and the scores of batches with these rows, which are (size, any)."""
+            ends = np.arange(size + 1) * rows.shape[1]
+            ones = np.ones(rows.size, np.float32), listed[rows].ravel(), ends
+            return scipy.sparse.csr_array(ones, (size, len(flat))) @ flat, table[rows].sum(axis=1)
+
+        def plain_rows(places: int) -> np.ndarray:
+            return np.array([evenly() for _ in range(places)], int).reshape(places, size).T
+
         # Adding a pool to a shuffled copy of itself doubles its batch size, so the cost is log b.
-        for place, bit in enumerate(f"{b - mixture.slots:b}"):
-            if place:
+        bulk_size = (b - mixture.slots) // _SUMMED * _SUMMED
+        rows = plain_rows(b - bulk_size)
+        rows[:, : mixture.slots][special >= 0] = special[special >= 0]
+        hessians, totals = summed(rows)
+        if bulk_size:
+            bulk = summed(plain_rows(_SUMMED))
+            for bit in f"{bulk_size // _SUMMED:b}"[1:]:
                 shuffled = rng.permutation(size)
-                self._hessians += self._hessians[shuffled]
-                totals += totals[shuffled]
-            if bit == "1":
-                self._hessians += singles[listed[rows := evenly()]]
-                totals += table[rows]
-        for slot in special.T:
-            rows = np.where(slot < 0, evenly(), slot)
-            self._hessians += singles[listed[rows]]
-            totals += table[rows]
+                for part in bulk:
+                    part += part[shuffled]
+                if bit == "1":
+                    for part, more in zip(bulk, summed(plain_rows(_SUMMED)), strict=True):
+                        part += more
+            hessians += bulk[0]
+            totals += bulk[1]
+        self._hessians = hessians.reshape(size, r, r)
         self._hessians /= b
         # Single examples are all in the pool, so their odds are exact and it has no error.
         self._is_exact = b == 1
-        self._odds = size / count / np.bincount(rows)[rows] if b == 1 else mixture.odds(totals)
+        self._odds = (
+            size / count / np.bincount(rows[:, 0])[rows[:, 0]] if b == 1 else mixture.odds(totals)
+        )
 
         # Reading a matrix costs more than using it, so in many directions particles share one.
         self._sharing = 1 if r <= 16 else 4

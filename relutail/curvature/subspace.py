@@ -14,14 +14,14 @@ from relutail.curvature.second_moment import SecondMoment, Setting, squared_norm
 from relutail.curvature.sketch import SCOUTS, Projected, Sketch
 from relutail.theory import scalar
 from relutail.theory.critical import Critical, square_root
-from relutail.theory.roots import WithError
+from relutail.theory.roots import WithError, mean_error
 
 _FIRST, _ENOUGH = 16, 128
 _SETTLED = 0.002  # a relative change of the critical step size, below which the doubling ends
 _SOLVED = 1e-4  # the eigensolver's relative error
 _MOST_DENSE_WORK = 2**33  # examples × directions³, for Hessians of high rank
 _KICKS_TO_A_VECTOR = 16
-_JACKKNIFE = 4  # groups of probes, each of which is left out in turn
+_JACKKNIFE = 8  # groups of probes, each of which is left out in turn
 
 
 class Subspace(NamedTuple):
@@ -44,7 +44,7 @@ class Subspace(NamedTuple):
             return found
         groups = np.arange(self.moment.projected.across.shape[1]) % _JACKKNIFE
         without = np.array([self.moment.critical(b, groups != k).lr for k in range(_JACKKNIFE)])
-        scatter = (_JACKKNIFE - 1) * float(_standard_error(without))
+        scatter = (_JACKKNIFE - 1) * mean_error(without)
         return found.widened(self.earlier[b] - lr, scatter, max(lr - self._lowest_limit(b), 0) / 2)
 
     def _lowest_limit(self, b: int) -> float:
@@ -62,13 +62,9 @@ class Subspace(NamedTuple):
         projected, setting = self.moment.projected, self.moment.setting
         each = [SecondMoment(projected.on_examples(groups == k), setting) for k in set(groups)]
         logs = np.log([[one.critical(b).lr for b in self.criticals] for one in each])
-        errors = dict(zip(self.criticals, _standard_error(logs), strict=True))
-        sharpness = _standard_error(np.log([one.curvatures[-1] for one in each]))
-        return self._replace(sampling=errors), float(sharpness)
-
-
-def _standard_error(values: np.ndarray) -> np.ndarray:
-    return values.std(axis=0, ddof=1) / len(values) ** 0.5
+        errors = dict(zip(self.criticals, map(mean_error, logs.T), strict=True))
+        sharpness = mean_error(np.log([one.curvatures[-1] for one in each]))
+        return self._replace(sampling=errors), sharpness
 
 
 def takes_all(size: int, most: int) -> bool:

@@ -18,7 +18,7 @@ from relutail.theory.scalar import Law
 SLICES = 16  # independent parts of the survey, whose scatter gives its error
 MOST_COORDINATES = 512  # in which the covariance is diagonalised
 _NUMBERS, _MOST_ROWS = 2**25, 2**24
-_KEPT_ROWS = 1024  # of a slice, for each reason to keep one
+_KEPT_ROWS = 2048  # of a slice, for each reason to keep one
 _FLAT = 1e-11  # of the largest variance: float32's round-off, squared, lies below this
 _CLEAR = 5  # standard errors
 # The unseen tail is stood in for by norms these e-folds past its threshold, which are the edges of
@@ -164,8 +164,10 @@ class InputSurvey:
         kept = rng.random(len(x)) < chances
         if tail is not None:
             kept &= scores[:, 0] <= tail.threshold**2
-        rows, probabilities = x[kept], 1 / np.minimum(chances[kept], 1)
-        probabilities /= probabilities.sum()
+        rows, is_drawn = x[kept], chances[kept] < 1
+        probabilities = 1 / (np.minimum(chances[kept], 1) * len(x))
+        # The number drawn varies by chance, which must not change the rare rows' probabilities.
+        probabilities[is_drawn] *= np.mean(chances < 1) / (probabilities[is_drawn].sum() or 1)
         if tail is None or not rows.any():
             return Reservoir(rows, probabilities, np.full(len(rows), -1))
         largest = np.argsort(scores[kept, 0])[-16:]

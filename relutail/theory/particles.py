@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from relutail.theory.roots import Growth
+from relutail.theory.roots import Growth, mean_error
 
 TIME_BLOCKS = 16
 # If one step's departure is over this share of all the squared departures, the mean rests on draws
@@ -104,7 +104,6 @@ def _estimate(sums: np.ndarray, pool: _Terms, s: float, memory: float) -> Growth
         return Growth(math.copysign(100 / max(s, 1), mean), 0.0)
 
     blocks = residuals.reshape(TIME_BLOCKS, -1).mean(axis=1)
-    noise = blocks.var(ddof=1) / TIME_BLOCKS
     own = each[:, 0].reshape(TIME_BLOCKS, -1).mean(axis=1).var(ddof=1) * len(sums) / TIME_BLOCKS
     population = s * (own - each[:, 0].var()) / 2 / k
     early, late = blocks.reshape(2, -1)
@@ -112,7 +111,7 @@ def _estimate(sums: np.ndarray, pool: _Terms, s: float, memory: float) -> Growth
     # A start that decays as exp(−t/τ) leaves about 2τ/T times the change between the halves.
     start = max(change, 0.0) * max(1, 2 * memory / len(sums)) ** 2
     pooled = _pool_variance(pool, np.array([weight * surprise - gain, 1, -weight])) / total**2
-    error = math.sqrt(noise + population**2 + start + pooled)
+    error = math.sqrt(mean_error(blocks) ** 2 + population**2 + start + pooled)
     reliable = np.square(residuals).max() <= _MOST_IN_ONE_STEP * (residuals @ residuals)
     rate = math.log(k) / s if s else mean
     # Noise cannot hide the sign of a rate that a rare draw has made large.

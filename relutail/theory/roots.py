@@ -31,6 +31,13 @@ class WithError(NamedTuple):
         return WithError(self.value, math.hypot(self.error, *others))
 
 
+def mean_error(values: np.ndarray) -> float:
+    """The standard error of the mean of a few independent values. It is widened to the spread of
+    Student's t, since their scatter is itself uncertain."""
+    count = len(values)
+    return math.sqrt(np.var(values, ddof=1) / count * (count - 1) / (count - 3))
+
+
 class Above(NamedTuple):
     """An index that is only known to be above this."""
 
@@ -62,14 +69,14 @@ class Recursion:
     def __init__(self, parts: Sequence[Part]) -> None:
         self._parts = parts
 
-    def lyapunov_and_part(self, lr: float) -> tuple[WithError, Part]:
-        """A part whose pilot is far below another's needs no full run."""
+    def lyapunov_and_part(self, lr: float, rough: bool = False) -> tuple[WithError, Part]:
+        """A part whose pilot is far below another's needs no full run. If `rough`, none has one."""
         if len(self._parts) == 1:
             return WithError(*self._parts[0].growth(lr, 0.0, False)[:2]), self._parts[0]
         pilots = [part.growth(lr, 0.0, True) for part in self._parts]
         floor = max(pilot.rate - 4 * pilot.error for pilot in pilots)
         found = [
-            (WithError(*part.growth(lr, 0.0, False)[:2]), part)
+            (WithError(*part.growth(lr, 0.0, rough)[:2]), part)
             for part, pilot in zip(self._parts, pilots, strict=True)
             if pilot.rate + 4 * pilot.error >= floor
         ]

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import scipy
 
-from relutail.theory.roots import Above, Growth, WithError
+from relutail.theory.roots import Above, Growth, WithError, mean_error
 
 _ATOMS = 256  # that a law keeps between convolutions
 _POWERS = (0, 1, 2, 4, 7, 11)  # atoms are shared evenly among the laws size-biased by these
@@ -167,7 +167,7 @@ class ScalarPart:
         ]
         if len(self._samples) > 1:
             each = [rate(law, self._beta, lr, s, _ATOMS // 4) for law in self._each]
-            errors.append(np.std(each, ddof=1) / math.sqrt(len(each)))
+            errors.append(mean_error(np.array(each)))
         return Growth(found, math.hypot(*errors))
 
     def index(self, lr: float, below: float) -> WithError | Above:
