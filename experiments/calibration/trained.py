@@ -43,7 +43,8 @@ def trial(problem: Problem, seed: int, **more: Any) -> Trial:
     given = problem.loss, problem.start, problem.data
     run = relutail.model.simulate(*given, seed=seed, progress=False, **problem.keywords | more)
     said = f"{problem.description}: {run.verdict.item()}"
-    said += f". {run.reason.item()}" * (run.verdict == "inconclusive" and "far_tail" in more)
+    if run.verdict == "inconclusive" and "far_tail" in more:
+        said += f". {run.reason.item()}"
     if not problem.index:
         return Trial(said, [], _faults_if_diverging(run, problem.lyapunov))
     answer = Answer("alpha_tail", problem.index)

@@ -16,7 +16,7 @@ from relutail.replicas.far_tail import Course
 from relutail.replicas.sample import Sample
 from relutail.replicas.setup import Setup
 from relutail.tails.dependent import hill_ladder
-from relutail.theory.input_tail import input_tail
+from relutail.theory.input_tail import InputTail, input_tail
 
 _BURN_INS = 0.25, 0.5  # of the run: the first that leaves no trend
 _FAR_TAIL = "Use far_tail=True"
@@ -29,8 +29,8 @@ _UNSEEN = (
     "which {} did not show."
 )
 _HEAVY_DRAWS = (
-    "The gradients of fresh draws have a heavy tail of their own. Draws too rare to have been met "
-    "may then set the index, so none is given."
+    "The gradients of fresh draws may have a heavier tail of their own. Draws too rare to have "
+    "been met may then set the index, so none is given."
 )
 _HEAVY = 6.0  # a local index that an exponential tail has passed, among the largest of the pool
 _FURTHEST = 1e12  # times the usual move, which leaves room for a gradient in float32
@@ -87,21 +87,26 @@ def checked(far: FarTail, log_norm: np.ndarray, directions: Directions) -> FarTa
 def allowing_for_rare_draws(
     far: FarTail, setup: Setup, course: Course, directions: Directions
 ) -> FarTail:
-    """A sampler, or a loss that draws, may hold a batch too rare for the ensemble to have met."""
+    """Where no walk steers the ensemble to every sharp batch, one may be too rare to be met."""
     clipped = far.log10_cutoff_level is not None and setup.dynamics.optimizer is not None
     if not len(far.log10_level) or clipped:
         return far
-    tail = None
     if setup.dynamics.sampler or setup.loss_draws:
-        found = (input_tail(directions.gradient_norms(times)) for times in (0, GROWTH))
-        tail = min((one.lightest for one in found if one), key=lambda t: t.index, default=None)
-    heavy = tail is not None and (tail.limit < math.inf or tail.index < _HEAVY)
-    if tail and (tail.index < far.alpha_low if far.alpha_low else heavy):
-        return FarTail("inconclusive", _HEAVY_DRAWS, far.steps)
-    if far.alpha is not None or setup.has_single_examples:
+        tails = (input_tail(directions.gradient_norms(times)) for times in (0, GROWTH))
+        if any(tail and _may_hide(tail, far) for tail in tails):
+            return FarTail("inconclusive", _HEAVY_DRAWS, far.steps)
+    steered = setup.has_single_examples and (setup.dynamics.optimizer is None or course.tilt)
+    if far.alpha is not None or steered:
         return far
     draws = ENSEMBLES * course.slots * far.steps * course.stride
     return far.up_to(max(int(np.sum(far.log10_probability > -math.log10(draws))), 2))
+
+
+def _may_hide(draws: InputTail, far: FarTail) -> bool:
+    """Whether the draws' own tail may be heavier than the one that was measured."""
+    if far.alpha_low is not None:
+        return draws.heaviest.index < far.alpha_low
+    return draws.lightest.limit < math.inf or draws.lightest.index < _HEAVY
 
 
 def _index(directions: Directions, further: float) -> float:

@@ -150,8 +150,8 @@ class Directions:
         seldom = whole.steps_to_move() > _MEMORIES_APART * memory
         if memory == 1 or seldom:
             return whole
-        if remembering:  # common examples make this walk diverge where momentum itself is stable
-            return whole if whole.index > 0 else None
+        if remembering:  # where momentum outlasts the walk's own moves, the walk is no guide
+            return whole if whole.index > 0 and 2 * whole.steps_to_move() > memory else None
         return ScalarWalk(response.lr * curvatures / b, b, float(response.decay))
 
     def _stiffest(self, row: np.ndarray) -> tuple[Any, float]:

@@ -22,7 +22,6 @@ from relutail.gate.chain import FIRST_SLOT
 from relutail.gate.far_tail import REACH_OF_OWN_CODE
 from relutail.replicas import round_off
 from relutail.replicas.dynamics import COMPILER_OPTIONS, Dynamics, Given, State, each, observe
-from relutail.replicas.plan import USUAL_FAR_STEPS
 from relutail.replicas.scalar_walk import ScalarWalk
 from relutail.replicas.setup import Setup
 from relutail.replicas.tilt import Tilt
@@ -33,7 +32,7 @@ _MOST_LAWS = 3
 _TILTED_SHARE = 0.08  # of the strides. More would shake the bins' weights: see `reweighed`
 _OFTEN_ENOUGH = 0.01  # a stride, for a bin's few slots to meet such batches unaided
 _MOVES_A_STRIDE = 0.5  # of a walk's own time: the pace for which the windows are laid out
-_LONG_STRIDE, _FEWER_SLOTS, _MORE_SLOTS = 16, SLOTS // 2, 4 * SLOTS
+_LONG_STRIDE = 16
 _STRIDES_A_CLIMB = 4096  # about the fewest that it takes
 _END_OF_BIAS_CORRECTIONS = 10_000  # steps. Adam's are no schedule, and die away as the climb begins
 _SCHEDULED = (
@@ -65,12 +64,9 @@ def course_for(setup: Setup, walks: list[ScalarWalk]) -> Course:
     rare = [one for one in heavy if stride * one.chance_of_leaps() < _OFTEN_ENOUGH]
     if rare and setup.has_single_examples:
         tilt = Tilt.of([one.tilt() for one in rare[:_MOST_LAWS]], _TILTED_SHARE / stride)
-    run, plan, slots = setup.run, setup.plan, SLOTS
-    if rare and tilt is None and plan.far_steps(_MORE_SLOTS, stride) > stride * USUAL_FAR_STEPS:
-        slots = _MORE_SLOTS  # to meet the rare batches by chance
-    elif not rare and stride >= _LONG_STRIDE:
-        slots = _FEWER_SLOTS
-    slots = run.far_slots or slots
+    run, plan = setup.run, setup.plan
+    # Long strides are dear, and few slots suffice where no batch that matters is rare.
+    slots = run.far_slots or (SLOTS // 2 if stride >= _LONG_STRIDE and not rare else SLOTS)
     return Course(stride, slots, run.far_steps or plan.far_steps(slots, stride), bool(rare), tilt)
 
 

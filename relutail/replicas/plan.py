@@ -21,7 +21,7 @@ _WIDEST_ON_A_CPU = 128
 _FEWEST_RECORDS, _MOST_RECORDS = 16, 128
 _EXAMPLES_FOR_EACH_PROBED = 16  # that training sees, to keep the watching cheap
 _BYTES_A_CALL = 2**34  # a few seconds' work, after which Ctrl-C is heard
-_FAR_BYTES, USUAL_FAR_STEPS, _MOST_FAR_STEPS = 1e13, 20_000, 4_000_000
+_FAR_BYTES, _USUAL_FAR_STEPS, _MOST_FAR_STEPS = 1e13, 20_000, 4_000_000
 _FAR_COPIES = 8  # of each slot's state: its entrant, the round's start, and those on the host
 _USUAL_PERIOD = 4  # steps between the far tail's looks at the probe
 
@@ -41,7 +41,7 @@ class Plan(NamedTuple):
         """How many each slot can afford, if the far tail takes `stride` of them as one."""
         slot_bytes = self.step_bytes + self.look_bytes / max(stride, _USUAL_PERIOD)
         affordable = _FAR_BYTES / (slot_bytes * ENSEMBLES * slots)
-        return int(np.clip(affordable, USUAL_FAR_STEPS, _MOST_FAR_STEPS))
+        return int(np.clip(affordable, _USUAL_FAR_STEPS, _MOST_FAR_STEPS))
 
 
 def make_plan(run: Run, state: State, step: Any, look: Any, probed: int) -> Plan:
@@ -67,7 +67,7 @@ def make_plan(run: Run, state: State, step: Any, look: Any, probed: int) -> Plan
     stops = np.concatenate([[*range(a + a_call, b, a_call), b] for a, b in pairwise(fixed)])
 
     slot_bytes = ENSEMBLES * (step_bytes + look_bytes / _USUAL_PERIOD)
-    slots, steps = run.far_slots or SLOTS, min(run.far_steps or math.inf, USUAL_FAR_STEPS)
+    slots, steps = run.far_slots or SLOTS, min(run.far_steps or math.inf, _USUAL_FAR_STEPS)
     work = run.far_tail * steps * slots * slot_bytes / step_bytes
     _check_memory(run, state, max(step_bytes, look_bytes), ENSEMBLES * slots)
     loops = devices.on_accelerator() or not convolves

@@ -39,7 +39,7 @@ class ScalarWalk:
     def steps_to_move(self) -> float:
         """How long the walk takes to change its probability by about a factor of e, whether by its
         drift or by diffusion. Where the tail is heavier than 1/x, to change its size by as much."""
-        moves = max(self.index, 1) * self._logs
+        moves = np.clip(self.index, 1, LARGEST_INDEX) * self._logs
         rate = max(abs(self._chances @ moves), self._chances @ np.minimum(moves**2, 1) / 2)
         return 1 / max(float(rate), 1e-300)
 
