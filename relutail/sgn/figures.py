@@ -103,7 +103,7 @@ def gaussian_batch_size(examined: Examined, minibatches: int) -> float:
     A minibatch has skewness γ/√b and excess kurtosis κ/b, which n minibatches measure with errors
     of √(6/n) and √(24/n). The typical kurtosis must fall to half of its error. Skewness, and
     directions that are far from typical, may ask for more: a 5% test that knew each direction's
-    departure, and so was the most powerful, must reject no more than a tenth of them.
+    departure, and so was the most powerful, must reject at most about a tenth of them.
     """
     if examined.skews is None or examined.kurtoses is None:
         return math.nan
@@ -113,10 +113,11 @@ def gaussian_batch_size(examined: Examined, minibatches: int) -> float:
         score = np.sqrt(minibatches * (skews**2 / (6 * b) + kurtoses**2 / (24 * b**2)))
         return float(np.mean(special.ndtr(score - Z95) + special.ndtr(-score - Z95)) - 0.1)
 
-    b = max(1.0, abs(examined.kurtosis) / math.sqrt(6 / minibatches))
+    b = max(1, math.ceil(abs(examined.kurtosis) / math.sqrt(6 / minibatches)))
     if excess_rejected(b) > 0:
-        b = math.exp(optimize.brentq(lambda log: excess_rejected(math.exp(log)), math.log(b), 50))
-    return float(math.ceil(b))
+        log_b = optimize.brentq(lambda log: excess_rejected(math.exp(log)), math.log(b), 50)
+        b = round(math.exp(log_b))  # the power is only asymptotic, so the nearest b will do
+    return float(b)
 
 
 def _tested(projections: Any, coordinates: np.ndarray, rng: np.random.Generator) -> Tested:
