@@ -103,20 +103,22 @@ def gaussian_batch_size(examined: Examined, minibatches: int) -> float:
     A minibatch has skewness γ/√b and excess kurtosis κ/b, which n minibatches measure with errors
     of √(6/n) and √(24/n). The typical kurtosis must fall to half of its error. Skewness, and
     directions that are far from typical, may ask for more: a 5% test that knew each direction's
-    departure, and so was the most powerful, must reject at most about a tenth of them.
+    departure, and so was the most powerful, must reject at most a tenth of them.
     """
     if examined.skews is None or examined.kurtoses is None:
         return math.nan
     skews, kurtoses = examined.skews, examined.kurtoses
+    # Few directions cannot tell a tenth from the 5% that is rejected of a Gaussian.
+    allowed = max(0.1, 0.05 + 3 * math.sqrt(0.05 * 0.95 / len(skews)))
 
     def excess_rejected(b: float) -> float:
         score = np.sqrt(minibatches * (skews**2 / (6 * b) + kurtoses**2 / (24 * b**2)))
-        return float(np.mean(special.ndtr(score - Z95) + special.ndtr(-score - Z95)) - 0.1)
+        return float(np.mean(special.ndtr(score - Z95) + special.ndtr(-score - Z95)) - allowed)
 
     b = max(1, math.ceil(abs(examined.kurtosis) / math.sqrt(6 / minibatches)))
     if excess_rejected(b) > 0:
         log_b = optimize.brentq(lambda log: excess_rejected(math.exp(log)), math.log(b), 50)
-        b = round(math.exp(log_b))  # the power is only asymptotic, so the nearest b will do
+        b = math.ceil(math.exp(log_b))
     return float(b)
 
 
