@@ -25,7 +25,7 @@ def case(part, seed, slow=False):
         case(model_predict, 5),
         case(model_predict, 16),
         case(gate_predict, 25),
-        *(case(model_predict, seed, slow=True) for seed in (21, 23, 24)),
+        *(case(model_predict, seed, slow=True) for seed in (21, 24, 1091)),
         *(case(gate_predict, seed, slow=True) for seed in (14, 18, 22)),
     ],
 )

@@ -1,8 +1,9 @@
 """What the curvature says of one step size and batch size, and the notes that go with it."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,15 @@ from relutail.curvature.second_moment import SecondMoment
 from relutail.curvature.subspace import Subspace
 from relutail.notes import Note
 from relutail.theory.critical import Critical
-from relutail.theory.roots import MOST_RELATIVE_ERROR, Above, Growth, Part, Recursion, WithError
-from relutail.theory.scalar import Law
+from relutail.theory.roots import (
+    MOST_RELATIVE_ERROR,
+    Above,
+    Growth,
+    Part,
+    Recursion,
+    WithError,
+    as_bound,
+)
 
 _DIRECTIONS = 64  # for the particles
 _WORTH_MORE_DIRECTIONS = 0.03  # a relative error of the step sizes
@@ -91,7 +99,7 @@ class AtBatchSize:
     def __init__(
         self,
         subspace: Subspace,
-        scalars: tuple[list[Law], SecondMoment | None],
+        split: parts.Split,
         b: int,
         unit: float,
         size: int,
@@ -104,25 +112,28 @@ class AtBatchSize:
         value, error = subspace.lr_infinite_variance(b)
         self.lr_infinite_variance = WithError(value / unit, error / unit)
 
-        laws, self._rest = scalars
-        self._scalars: list[Part] = [
-            _Rescaled(part, unit) for part in parts.scalar_parts(laws, moment, b)
+        found: list[Part] = [
+            _Rescaled(part, unit) for part in parts.scalar_parts(split.scalars, moment, b)
         ]
-        self._folded: list[Part] = []
-        self._folded_to = 0
-        if self._rest is not None:
-            self._critical = subspace.criticals[b] if not laws else self._rest.critical(b)
-            most = _DIRECTIONS if effort >= 1 else _DIRECTIONS // 2
-            count = directions_needed(self._rest, self._critical, most)
-            self._folded, self._folded_to = self._particles(self._rest, self._critical, count, 0)
-        self._recursion = Recursion([*self._scalars, *self._folded])
+        # For each part that was folded, how to make its like with half as many directions.
+        self._coarse: dict[Part, tuple[Callable[[], tuple[list[Part], int]], int]] = {}
+        for block in split.blocks:
+            critical = subspace.criticals[b] if block is moment else block.critical(b)
+            count = directions_needed(block, critical, _DIRECTIONS // (1 if effort >= 1 else 2))
+            own, folded_to = self._particles(block, critical, count, 0)
+            found += own
+            if folded_to:
+                halved = partial(self._particles, block, critical, max(folded_to // 2, 4), 1)
+                coarse = cache(halved)
+                self._coarse |= {part: (coarse, place) for place, part in enumerate(own)}
+        self._recursion, self._is_folded = Recursion(found), bool(self._coarse)
         # Where the particles follow the whole model, they do not rest on its critical step size.
-        self._unsure = error / value if self._folded_to or not subspace.is_exact else 0.0
+        self._unsure = error / value if self._is_folded or not subspace.is_exact else 0.0
 
         self._slowest, self._beta = unit * moment.curvatures.min(), moment.setting.momentum
         self._has_bath = bool(moment.bath)
         self._has_flat = self._has_bath or len(moment.values) < size
-        self._misses_slowest = bool(self._folded_to)
+        self._misses_slowest = self._is_folded
         if self._has_flat and moment.setting.decay:  # which then damps the flat directions too
             self._slowest = min(self._slowest, unit * moment.setting.decay)
             self._has_flat, self._misses_slowest = False, True
@@ -131,7 +142,7 @@ class AtBatchSize:
         found, part = self._recursion.lr_and_part(0.0)
         if math.isnan(found.value):
             return found
-        if self._folded_to:
+        if self._is_folded:
             past = _NUDGE * found.value
             slope = _slope(part, past, 0.0, True)
             found = found.widened(found.value * self._folding(part, past, 0.0, True) / slope)
@@ -178,23 +189,22 @@ class AtBatchSize:
         scale = self._unit * own.lr / critical.lr
         return [_Rescaled(part, scale) for part in found], (small is not moment) * len(small.values)
 
-    @cached_property
-    def _coarse(self) -> list[Part]:
-        assert self._rest is not None
-        return self._particles(self._rest, self._critical, max(self._folded_to // 2, 4), 1)[0]
-
     def _folding(self, part: Part, lr: float, s: float, pilot: bool) -> float:
         """What folding does to the growth. A bias that goes as 1 / directions is as large as its
         change when they are halved."""
-        if not self._folded_to or part not in self._folded:
+        if part not in self._coarse:
             return 0.0
-        coarse = self._coarse[self._folded.index(part)]
-        one, other = part.growth(lr, s, pilot), coarse.growth(lr, s, pilot)
+        coarse, place = self._coarse[part]
+        one, other = part.growth(lr, s, pilot), coarse()[0][place].growth(lr, s, pilot)
         return abs(one.rate - other.rate)
 
     def _index(self, lr: float) -> WithError | Above:
         index, part = self._recursion.index_and_part(lr)
         if isinstance(index, Above):
+            # A bound must hold at the far end of the sketch's error too.
+            worst = lr * (1 + 2 * self._unsure)
+            if worst > lr and index.value and self._recursion.may_grow(worst, index.value):
+                return min(index, as_bound(self._recursion.index(worst)))
             return index
         if self._unsure:
             # The slopes are taken past the root, clear of any kink in the growth.
@@ -208,13 +218,13 @@ class AtBatchSize:
             index = index.widened(math.hypot(*shifts) / slope)
         if index.error < MOST_RELATIVE_ERROR * index.value:
             return index
-        return Above(max(math.floor(10 * (index.value - 3 * index.error)) / 10, 0.0))
+        return as_bound(index)
 
     def _lyapunov(self, lr: float) -> WithError:
         if self._misses_slowest and lr < self.lr_infinite_variance.value:
             return self._slowest_decay(lr)
         # Folding costs more accuracy than a full run would gain.
-        found, part = self._recursion.lyapunov_and_part(lr, rough=bool(self._folded_to))
+        found, part = self._recursion.lyapunov_and_part(lr, rough=self._is_folded)
         if not self._unsure:
             return found
         sketched = self._unsure * _slope(part, lr, 0.0, True)

@@ -1,10 +1,13 @@
 """A model's recursion, split into the parts that SGD never mixes.
 
 A direction that every example's Hessian leaves in place, as a one-hot feature's does, follows a
-scalar recursion and is solved exactly. All the others go to the particles together.
+scalar recursion and is solved exactly. Each larger invariant subspace gets particles of its own.
 """
 
+from typing import NamedTuple
+
 import numpy as np
+import scipy
 
 from relutail.curvature.pool import Pool
 from relutail.curvature.second_moment import SecondMoment
@@ -15,44 +18,48 @@ from relutail.theory.roots import Part
 from relutail.theory.scalar import Law, ScalarPart
 from relutail.theory.size_bias import EVERY_POWER, FEW_POWERS, Score
 
-# A direction is invariant if the squares that leave it are under this share of those that stay,
-# or are no more than float32's round-off of the whole Hessians.
+# Two directions do not mix if the Hessians' squares between them are under this share of those
+# along either, or are no more than float32's round-off of the whole Hessians.
 _COUPLING, _ROUND_OFF = 1e-7, 1e-12
+_MOST_BLOCKS = 4
 _CANDIDATES = 6  # examples with each score, along whose top directions particles may be started
 _SCORED = 3  # of those directions, the sharpest get a score of their own
 
 
-def scalar_directions(
-    moment: SecondMoment, rng: np.random.Generator
-) -> tuple[list[Law], SecondMoment | None]:
-    """The law of the examples' curvature along each invariant direction; and what is left."""
+class Split(NamedTuple):
+    scalars: list[Law]  # of the examples' curvature along each invariant direction
+    blocks: list[SecondMoment]  # the larger invariant subspaces
+
+
+def split(moment: SecondMoment, rng: np.random.Generator) -> Split:
     (inside, _, _, count), modes, decay = moment.projected, moment.modes, moment.setting.decay
     if moment.bath or (moment.curvatures != moment.values + decay).any():
-        return [], moment
-    # An invariant direction is an eigenvector of every combination of the Hessians, and a random
-    # one has no repeated eigenvalue by chance.
+        return Split([], [moment])
+    # An invariant subspace is spanned by eigenvectors of any combination of the Hessians, and a
+    # random combination has no repeated eigenvalue by chance.
     mixed = np.einsum("n,nab->ab", rng.exponential(size=len(inside)), inside, dtype=float)
-    vectors = modes @ np.linalg.eigh(modes.T @ mixed @ modes)[1]
-    single, own, leaving = vectors.astype(np.float32), [], np.zeros(vectors.shape[1])
+    vectors = (modes @ np.linalg.eigh(modes.T @ mixed @ modes)[1]).astype(np.float32)
+    diagonals, squares = [], np.zeros((vectors.shape[1],) * 2)
     for start in range(0, len(inside), 256):
-        images = inside[start : start + 256] @ single
-        own.append(np.einsum("nab,ab->nb", images, single))
-        images -= own[-1][:, None] * single
-        leaving += np.einsum("nab,nab->b", images, images)
-    curvatures = np.concatenate(own).T
-    staying = np.square(curvatures, dtype=float).sum(axis=1)
-    invariant = leaving <= _COUPLING * staying + _ROUND_OFF * (staying + leaving).sum()
-    if not invariant.any():
-        return [], moment
-    laws = [Law.of(np.pad(own, (0, count - len(own)))) for own in curvatures[invariant]]
+        turned = vectors.T @ (inside[start : start + 256] @ vectors)
+        diagonals.append(np.einsum("naa->an", turned).copy())
+        squares += np.einsum("nab,nab->ab", turned, turned)
+    own, round_off = squares.diagonal(), _ROUND_OFF * squares.sum()
+    coupled = squares > _COUPLING * np.minimum.outer(own, own) + round_off
+    labels = scipy.sparse.csgraph.connected_components(coupled, directed=False)[1]
+    if not labels.any() and len(labels) > 1:
+        return Split([], [moment])
+
+    alone, is_flat = np.bincount(labels)[labels] == 1, own <= round_off
+    curvatures = np.concatenate(diagonals, axis=1)[alone & ~is_flat]
+    scalars = [Law.of(np.pad(each, (0, count - len(each)))) for each in curvatures]
     # Flat directions are all alike, so one stands for the rest.
-    is_flat = staying[invariant] <= _ROUND_OFF * staying.sum()
-    laws = [law for law, flat in zip(laws, is_flat, strict=True) if not flat]
-    laws += [Law.of(np.zeros(1))] * bool(is_flat.any() and decay)
-    if invariant.all():
-        return laws, None
-    rest = single[:, ~invariant]
-    return laws, SecondMoment(Projected.exactly(rest.T @ (inside @ rest), count), moment.setting)
+    scalars += [Law.of(np.zeros(1))] * bool((alone & is_flat).any() and decay)
+    # Each block takes particles of its own, so beyond a few they have to share them.
+    places = np.unique(labels[~alone], return_inverse=True)[1] % _MOST_BLOCKS
+    bases = (vectors[:, ~alone][:, places == place] for place in np.unique(places))
+    blocks = (Projected.exactly(basis.T @ (inside @ basis), count) for basis in bases)
+    return Split(scalars, [SecondMoment(block, moment.setting) for block in blocks])
 
 
 def scalar_parts(laws: list[Law], moment: SecondMoment, b: int) -> list[ScalarPart]:

@@ -119,9 +119,9 @@ def survey(
 
     edges: list[Edge] = []
     budget = effort.batch_work // model.size
-    scalars = parts.scalar_directions(found.moment, rng)
+    split = parts.split(found.moment, rng)
     for b in sizes:
-        particles = AtBatchSize(found, scalars, b, unit, model.size, effort.particles, seed)
+        particles = AtBatchSize(found, split, b, unit, model.size, effort.particles, seed)
         own = np.random.default_rng([seed, b])
         along = sharpness.batch_sharpness(products, rows, b, pull, budget, own)
         common = as_fields(

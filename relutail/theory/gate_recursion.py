@@ -22,6 +22,7 @@ from relutail.theory.roots import (
     Part,
     Recursion,
     WithError,
+    as_bound,
 )
 from relutail.theory.sampled_batches import SampledBatches
 from relutail.theory.scalar import Law, ScalarPart
@@ -75,7 +76,7 @@ class GateRecursion:
         high = self._end(1).index(lr)
         if isinstance(high, WithError) and math.isfinite((both := _between(low, high)).value):
             return both
-        return Above(max(math.floor(10 * (low.value - 3 * low.error)) / 10, 0.0))
+        return as_bound(low)
 
     def lr_where_growth_stops(self, s: float) -> WithError:
         low = self._end(0).lr_where_growth_stops(s)

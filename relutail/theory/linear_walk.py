@@ -20,6 +20,7 @@ from relutail.theory.roots import Growth, MonteCarloRoots, Part
 from relutail.theory.scalar import ScalarPart
 
 _SHORTEST, _LONGEST = 400, 1600
+_SMALL, _MOST_SLOW = 32, 4  # directions in a small model; slow starts that its pilots try
 _SAME_DIRECTION = 0.95  # a cosine
 
 
@@ -82,11 +83,23 @@ class LinearWalk:
     def parts(self, directions: np.ndarray, along: Sequence[ScalarPart], seed: int) -> list[Part]:
         """Particles that start from the critical covariance may take longer than a run to find a
         direction that few examples touch. So a second population starts in the most dangerous of
-        these `directions`, as judged by the scalar recursions `along` them."""
+        these `directions`, as judged by the scalar recursions `along` them. Those miss what an
+        example throws into other directions, so in a small model pilots try the slow ones too."""
+        times = (1 - self._beta) / (np.square(directions) @ self._curvatures)
+
+        @cache
+        def started(place: int, lr: float, s: float, pilot: bool) -> Growth:
+            return particles.growth(self.along(directions[place]), seed + 1, lr, s, pilot)
 
         def aimed(lr: float, s: float, pilot: bool) -> Growth:
-            direction = directions[np.argmax([part.rough_rate(lr, s) for part in along])]
-            return particles.growth(self.along(direction), seed + 1, lr, s, pilot)
+            tried = {int(np.argmax([part.rough_rate(lr, s) for part in along]))}
+            if len(self._curvatures) <= _SMALL:
+                slow = np.argsort(-times)[:_MOST_SLOW]
+                tried |= set(slow[times[slow] > lr * self.burn_in / 4].tolist())
+            if len(tried) == 1:
+                return started(min(tried), lr, s, pilot)
+            best = max(sorted(tried), key=lambda place: started(place, lr, s, True).rate)
+            return started(best, lr, s, pilot)
 
         spread = partial(particles.growth, self, seed)
         return [

@@ -44,6 +44,13 @@ class Above(NamedTuple):
     value: float
 
 
+def as_bound(index: WithError | Above) -> Above:
+    """Three errors below it, rounded down to a tenth."""
+    if isinstance(index, Above):
+        return index
+    return Above(max(math.floor(10 * (index.value - 3 * index.error)) / 10, 0.0))
+
+
 class Growth(NamedTuple):
     rate: float  # log k(s) / s, which rises with s and is the Lyapunov exponent at 0
     error: float
@@ -86,6 +93,9 @@ class Recursion:
     def lyapunov(self, lr: float) -> WithError:
         return self.lyapunov_and_part(lr)[0]
 
+    def may_grow(self, lr: float, s: float) -> bool:
+        return any(part.growth(lr, s, True).rate > 0 for part in self._parts)
+
     def index(self, lr: float) -> WithError | Above:
         return self.index_and_part(lr)[0]
 
@@ -126,7 +136,13 @@ class MonteCarloRoots:
 
     def index(self, lr: float, below: float) -> WithError | Above:
         growth, rungs = partial(self.growth, lr), [0.0, *(s for s in _RUNGS if s < below), below]
-        if not below or (self._is_check and not _clearly_grows(partial(growth, below))):
+        if not below:
+            return Above(below)
+        # To overturn another part's root takes clear growth, and to doubt its bound any growth.
+        if self._is_check and not (
+            _clearly_grows(partial(growth, below))
+            or (below == HIGHEST_INDEX and growth(below, True).rate > 0)
+        ):
             return Above(below)
         # A full run has the last word on a light tail, since a pilot may miss a rare batch.
         if growth(below, True).rate > 0 or growth(below, False).rate > 0:
@@ -161,7 +177,7 @@ class MonteCarloRoots:
 
 def _clearly_grows(growth: Callable[[bool], Growth]) -> bool:
     pilot = growth(True)
-    if pilot.reliable and pilot.rate < pilot.error:
+    if pilot.reliable and pilot.rate < 0:
         return False
     return growth(False).rate > 2 * growth(False).error
 
