@@ -36,6 +36,12 @@ def test_each_figure_is_given_and_is_within_four_of_its_errors(part, seed):
         assert abs(answer.value - answer.exact) < answer.high - answer.low, answer
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("quick_compilation")
+def test_a_bias_that_the_last_doubling_of_directions_does_not_show_is_in_the_error():
+    assert all(answer.covered for answer in model_predict.trial(23).answers)
+
+
 def test_the_particles_scatter_as_their_errors_say():
     problem = coupled.draw(np.random.default_rng(3), 4.0)
     x = problem.x.astype(np.float32)

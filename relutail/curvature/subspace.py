@@ -45,7 +45,19 @@ class Subspace(NamedTuple):
         groups = np.arange(self.moment.projected.across.shape[1]) % _JACKKNIFE
         without = np.array([self.moment.critical(b, groups != k).lr for k in range(_JACKKNIFE)])
         scatter = (_JACKKNIFE - 1) * mean_error(without)
-        return found.widened(self.earlier[b] - lr, scatter, max(lr - self._lowest_limit(b), 0) / 2)
+        found = found.widened(self.earlier[b] - lr, scatter, max(lr - self._lowest_limit(b), 0) / 2)
+        return found.widened(lr * self._misplaced(b) / 2)
+
+    def _misplaced(self, b: int) -> float:
+        """A doubling can change little and yet leave a bias: the variance that the directions throw
+        into the bath is spread evenly there, and in truth it gathers where it feeds back. That is
+        taken to double its effect at most. It is the bath's share of the critical energy, times
+        the directions' share, since a bath that holds nearly all feeds itself."""
+        critical, bath = self.criticals[b], self.moment.bath
+        assert bath
+        outside = critical.bath * bath.trace
+        share = outside / (outside + critical.shape.diagonal() @ self.moment.curvatures)
+        return float(share * (1 - share))
 
     def _lowest_limit(self, b: int) -> float:
         """If that example has its direction to itself, so that no other damps it."""

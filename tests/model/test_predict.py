@@ -142,7 +142,7 @@ def test_weight_decay_inside_the_loss(on_every_array):
 
     params = np.zeros(3000, "f"), np.zeros(500, "f")
     with adapted(loss, params, x, 4, 60) as model:
-        edge = quick_edge(model, 1.0, 4, effort=QUICK._replace(directions=32))
+        edge = quick_edge(model, 1.0, 4, effort=QUICK._replace(directions=56))
     assert_near(
         edge, "lr_infinite_variance", exact.lr_infinite_variance(x[:, None], 4, 0.006), 0.06
     )
