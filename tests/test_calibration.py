@@ -38,8 +38,9 @@ def test_each_figure_is_given_and_is_within_four_of_its_errors(part, seed):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("quick_compilation")
-def test_a_bias_that_the_last_doubling_of_directions_does_not_show_is_in_the_error():
-    assert all(answer.covered for answer in model_predict.trial(23).answers)
+@pytest.mark.parametrize("seed", [23, 2023], ids=["a bias that no doubling shows", "a steep fall"])
+def test_with_few_directions_the_error_covers_the_truth_or_there_is_no_index(seed):
+    assert all(answer.covered for answer in model_predict.trial(seed).answers)
 
 
 def test_the_particles_scatter_as_their_errors_say():

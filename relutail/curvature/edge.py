@@ -216,6 +216,10 @@ class AtBatchSize:
             slope = max(there.rate - here.rate, 1e-100) / (0.2 * s)
             shifts = self._unsure * _slope(part, lr, s, pilot), self._folding(part, lr, s, pilot)
             index = index.widened(math.hypot(*shifts) / slope)
+            # Within two errors of the limit α may be 2, however steeply it falls beyond it.
+            limit, error = self.lr_infinite_variance
+            if abs(lr - limit) < 2 * error:
+                index = index._replace(error=max(index.error, abs(index.value - 2) / 2))
         if index.error < MOST_RELATIVE_ERROR * index.value:
             return index
         return as_bound(index)
