@@ -81,6 +81,15 @@ class Problem(NamedTuple):
     def lr_at(self, index: float) -> float:
         return min(law.lr_at(index) for law in self.laws)
 
+    def figures(self, lr: float) -> dict[str, float]:
+        """The exact values of a prediction's fields."""
+        return {
+            "alpha": self.index(lr),
+            "lyapunov": max(law.lyapunov(lr) for law in self.laws if law.curvature.any()),
+            "lr_infinite_variance": self.lr_at(2),
+            "lr_diverges": self.lr_at(0),
+        }
+
 
 def _feature(rng: np.random.Generator, kind: str, size: int) -> np.ndarray:
     """The x² of the examples that have one feature."""

@@ -163,14 +163,7 @@ def _disjoint(rng: np.random.Generator) -> Trial:
     problem = disjoint.draw(rng, most_features=6)
     lr, d = problem.lr_at(disjoint.draw_index(rng)), problem.x.shape[1]
     options = {"b": problem.b, "weight_decay": problem.decay, "inputs": _rows_of(problem.x)}
-    return judged(
-        problem.description,
-        _predict(rng, d=d, lr=lr, **options),
-        alpha=problem.index(lr),
-        lyapunov=max(law.lyapunov(lr) for law in problem.laws if law.curvature.any()),
-        lr_infinite_variance=problem.lr_at(2),
-        lr_diverges=problem.lr_at(0),
-    )
+    return judged(problem.description, _predict(rng, d=d, lr=lr, **options), **problem.figures(lr))
 
 
 def _coupled(rng: np.random.Generator) -> Trial:

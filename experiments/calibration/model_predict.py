@@ -23,14 +23,7 @@ def _disjoint(rng: np.random.Generator) -> Trial:
     problem = disjoint.draw(rng)
     lr = problem.lr_at(disjoint.draw_index(rng))
     found = _predict(problem.x, rng, lr=lr, b=problem.b, weight_decay=problem.decay)
-    return judged(
-        problem.description,
-        found,
-        alpha=problem.index(lr),
-        lyapunov=max(law.lyapunov(lr) for law in problem.laws if law.curvature.any()),
-        lr_infinite_variance=problem.lr_at(2),
-        lr_diverges=problem.lr_at(0),
-    )
+    return judged(problem.description, found, **problem.figures(lr))
 
 
 def _coupled(rng: np.random.Generator) -> Trial:

@@ -98,25 +98,6 @@ def grown(
     rng: np.random.Generator,
 ) -> Subspace:
     """From a sketch that has its probes, and H's `leading` eigenvectors."""
-    found = _doubled(sketch, leading, setting, sizes, most, rng)
-    modes = found.moment.modes
-    errors = {
-        b: sketch.thinning_error(modes @ one.shape @ modes.T) for b, one in found.criticals.items()
-    }
-    found = found._replace(sampling=errors if any(errors.values()) else None)
-    if not found.moment.bath:
-        return found
-    return found._replace(sharpest_outside=sketch.sharpest_outside(rng))
-
-
-def _doubled(
-    sketch: Sketch,
-    leading: np.ndarray,
-    setting: Setting,
-    sizes: Sequence[int],
-    most: int,
-    rng: np.random.Generator,
-) -> Subspace:
     first = min(_FIRST, most // 2)
     sketch.add(_new_directions(leading[: first // 2], sketch.directions, first))
     wanted = first
@@ -126,20 +107,28 @@ def _doubled(
         criticals = {b: moment.critical(b) for b in sizes}
         subspace, count = Subspace(moment, criticals, earlier), len(sketch.directions)
         if not moment.bath:
-            return subspace
+            break
         settled = all(abs(lr / criticals[b].lr - 1) < _SETTLED for b, lr in earlier.items())
         too_dear = moment.is_dense and len(moment.projected.inside) * wanted**3 > _MOST_DENSE_WORK
         if wanted > most or (count >= _ENOUGH and settled) or (earlier and too_dear):
-            return subspace
+            break
         earlier = {b: critical.lr for b, critical in criticals.items()}
         ends = [criticals[b] for b in {min(sizes), max(sizes)}]
         new = _proposals(sketch, moment, ends, wanted - count, rng)
         if not len(new):
-            return subspace._replace(earlier=earlier)
+            subspace = subspace._replace(earlier=earlier)
+            break
         del moment, subspace  # they hold the sketch's table, which is about to be replaced
         sketch.add(new)
         # No last round is so small that its change would say nothing.
         wanted = 2 * wanted if wanted == most or 3 * wanted <= most else most
+
+    modes = moment.modes
+    errors = {b: sketch.thinning_error(modes @ one.shape @ modes.T) for b, one in criticals.items()}
+    return subspace._replace(
+        sampling=errors if any(errors.values()) else None,
+        sharpest_outside=sketch.sharpest_outside(rng) if moment.bath else 0.0,
+    )
 
 
 def _proposals(
